@@ -5,7 +5,7 @@ use anyhow::{Result, bail, ensure};
 use super::files::Hidden;
 use super::shell::{self, UNKNOWN};
 use crate::events::{Event, untrusted};
-use crate::policy::{Commands, Mode, Reason, Refusal};
+use crate::policy::{CommandRule, Commands, Mode, Reason, Refusal};
 
 /// Words of one script's commands, with those that they start.
 const MOST_WORDS: usize = 500_000;
@@ -38,14 +38,13 @@ pub fn judge(script: &str, rules: &Commands, hidden: &Hidden) -> Result<Option<E
         return Ok(Some(Event { command, ..event }));
     }
 
-    let allowing = |words: &Vec<String>| rules.allow.iter().find(|rule| rule.matches(words));
+    let allowing = |words: &Vec<String>| CommandRule::matching(&rules.allow, words);
     let allowed: Option<Vec<_>> = parsed.commands.iter().map(allowing).collect();
     let Some(rule) = allowed.as_ref().and_then(|rules| rules.first()).filter(|_| parsed.plain)
     else {
         return Ok(None);
     };
-    let words: Vec<_> = parsed.commands.iter().flatten().map(String::as_str).collect();
-    if hidden.might_cover(&words)? {
+    if hidden.might_cover(&parsed.commands)? {
         return Ok(None);
     }
     let message = format!("The rule \"{}\" allows this command.", rule.cited.text);
@@ -62,7 +61,8 @@ fn denial(commands: Vec<Vec<String>>, rules: &Commands) -> Result<Option<Event>>
         let Some(program) = words.first() else { continue };
         let mut bare = words.clone();
         bare[0] = program.rsplit('/').next().unwrap_or_default().to_owned();
-        if let Some(rule) = rules.deny.iter().find(|r| r.matches(&words) || r.matches(&bare)) {
+        let forms = &[&words, &bare][..if bare == words { 1 } else { 2 }];
+        if let Some(rule) = forms.iter().find_map(|form| CommandRule::matching(&rules.deny, form)) {
             let message = format!("The rule \"{}\" denies this command.", rule.cited.text);
             let refusal = Refusal { reason: Reason::DeniedByRule, rule: Some(rule.cited.clone()) };
             return Ok(Some(Event::refused(Mode::Enforce, refusal).message(message)));
@@ -86,7 +86,7 @@ fn certain(words: &[String], rules: &Commands) -> Result<()> {
             continue;
         };
         known.push(word[..at].to_owned());
-        if let Some(rule) = rules.deny.iter().find(|rule| rule.continues(&known)) {
+        if let Some(rule) = CommandRule::continuing(&rules.deny, &known) {
             bail!(
                 "an expansion could make it match the deny rule \"{}\". Spell the command out",
                 rule.cited.text

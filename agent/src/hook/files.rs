@@ -1,6 +1,7 @@
 //! Holds an agent's file tools to `deny_read`.
 
 use std::cell::OnceCell;
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
@@ -12,17 +13,23 @@ use crate::policy::{Mode, Reason};
 
 /// How many entries are looked at to learn whether a search would meet a hidden file.
 const MOST_ENTRIES: usize = 1_000_000;
+/// Up to this many patterns, looking for their text costs less than compiling them.
+const FEW_PATTERNS: usize = 64;
+/// The directories that a script may be in, past which it could be anywhere.
+const MOST_PLACES: usize = 16;
 
 pub struct Hidden<'a> {
     patterns: &'a [String],
     cwd: &'a Path,
-    /// Built on first use, since most calls name no file.
+    /// The patterns, and those that start with a link as they read from its target.
+    resolved: OnceCell<Vec<String>>,
+    /// Built on first use, since most calls name nothing like a hidden file.
     set: OnceCell<GlobSet>,
 }
 
 impl<'a> Hidden<'a> {
     pub fn new(patterns: &'a [String], cwd: &'a Path) -> Self {
-        Self { patterns, cwd, set: OnceCell::new() }
+        Self { patterns, cwd, resolved: OnceCell::new(), set: OnceCell::new() }
     }
 
     pub fn judge(&self, paths: &[&str]) -> Result<Option<Event>> {
@@ -34,12 +41,35 @@ impl<'a> Hidden<'a> {
         Ok(None)
     }
 
-    /// Whether a command's words could name a hidden file, as they stand or once the shell expands them.
-    pub fn might_cover(&self, words: &[&str]) -> Result<bool> {
-        let has_glob = words.iter().any(|word| word.contains(['*', '?', '[']));
-        let paths: Vec<_> =
-            words.iter().flat_map(|word| word.split(['=', ':']).chain([*word])).collect();
-        Ok(!self.patterns.is_empty() && (has_glob || self.judge(&paths)?.is_some()))
+    /// Whether a script's words could name a hidden file, as they stand or once the shell expands them.
+    pub fn might_cover(&self, commands: &[Vec<String>]) -> Result<bool> {
+        if self.patterns.is_empty() {
+            return Ok(false);
+        }
+        let (mut places, mut seen) = (BTreeSet::from([self.cwd.to_owned()]), BTreeSet::new());
+        for words in commands {
+            if words.iter().any(|word| word.contains(['*', '?', '['])) {
+                return Ok(true);
+            }
+            for word in words.iter().flat_map(|word| paths_in(word)) {
+                for path in places.iter().map(|place| absolute(place, word)) {
+                    if seen.insert(path.clone()) && self.covers(&path)? {
+                        return Ok(true);
+                    }
+                }
+            }
+            // A `cd` may fail or be in a subshell, so the earlier places still count.
+            match &words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+                ["cd" | "pushd", to]
+                    if !to.starts_with(['-', '+']) && places.len() < MOST_PLACES =>
+                {
+                    places.extend(Vec::from_iter(places.iter().map(|place| absolute(place, to))));
+                }
+                ["cd" | "pushd" | "popd", ..] => return Ok(true),
+                _ => {}
+            }
+        }
+        Ok(false)
     }
 
     /// A search of the content of `roots`, narrowed by `globs`.
@@ -86,11 +116,7 @@ impl<'a> Hidden<'a> {
     }
 
     fn absolute(&self, path: &str) -> PathBuf {
-        let path = Path::new(path.trim());
-        match (path.strip_prefix("~"), std::env::home_dir()) {
-            (Ok(rest), Some(home)) => home.join(rest),
-            _ => self.cwd.join(path),
-        }
+        absolute(self.cwd, path)
     }
 
     /// Whether the path is hidden as it is written, or as its links resolve.
@@ -98,27 +124,44 @@ impl<'a> Hidden<'a> {
         if self.patterns.is_empty() {
             return Ok(false);
         }
-        let set = self.set()?;
         let tidy = tidy(path);
-        let forms = [path.canonicalize().ok(), tidy.canonicalize().ok(), Some(tidy)];
-        Ok(forms.iter().flatten().any(|path| path.ancestors().any(|path| set.is_match(path))))
+        let forms = [real(path), (tidy != path).then(|| real(&tidy)).flatten(), Some(tidy)];
+        for path in forms.iter().flatten().filter(|path| self.resembles(path)) {
+            let set = self.set()?;
+            if path.ancestors().any(|path| set.is_match(path)) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// False only if no pattern can match the path or a directory above it.
+    fn resembles(&self, path: &Path) -> bool {
+        let holds = |pattern: &String| {
+            // Past a class, a choice or an escape, text no longer stands for itself.
+            let plain = pattern.split(['[', '{', '\\']).next().unwrap_or_default();
+            let path = path.to_string_lossy();
+            plain.split(['*', '?', '/']).all(|text| path.contains(text))
+        };
+        self.patterns.len() > FEW_PATTERNS || self.resolved().iter().any(holds)
     }
 
     fn set(&self) -> Result<&GlobSet> {
         if let Some(set) = self.set.get() {
             return Ok(set);
         }
-        let built = set(self.patterns.iter().cloned().chain(self.resolved()))?;
+        let built = set(self.resolved().iter().cloned())?;
         Ok(self.set.get_or_init(|| built))
     }
 
-    /// The patterns that start with a link, as they read from its target.
-    fn resolved(&self) -> impl Iterator<Item = String> {
-        self.patterns.iter().filter_map(|pattern| {
-            let (base, rest) = split(pattern);
-            let real =
-                Path::new(base).canonicalize().ok().filter(|real| real != Path::new(base))?;
-            Some(globset::escape(real.to_str()?) + rest)
+    fn resolved(&self) -> &[String] {
+        self.resolved.get_or_init(|| {
+            let linked = self.patterns.iter().filter_map(|pattern| {
+                let (base, rest) = split(pattern);
+                let real = real(base.as_ref()).filter(|real| real != Path::new(base))?;
+                Some(globset::escape(real.to_str()?).replace('\\', "\\\\") + rest)
+            });
+            self.patterns.iter().cloned().chain(linked).collect()
         })
     }
 
@@ -126,9 +169,8 @@ impl<'a> Hidden<'a> {
         let Ok(real) = root.canonicalize() else {
             return Ok(None);
         };
-        let patterns: Vec<_> = self.patterns.iter().cloned().chain(self.resolved()).collect();
         let may_hold = |directory: &Path| {
-            let mut bases = patterns.iter().map(|pattern| Path::new(split(pattern).0));
+            let mut bases = self.resolved().iter().map(|pattern| Path::new(split(pattern).0));
             bases.any(|base| base.starts_with(directory) || directory.starts_with(base))
         };
         let (mut open, mut seen) = (vec![(real.clone(), false)], 0);
@@ -149,6 +191,25 @@ impl<'a> Hidden<'a> {
         }
         Ok(None)
     }
+}
+
+fn absolute(cwd: &Path, path: &str) -> PathBuf {
+    let path = Path::new(path.trim());
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => cwd.join(path),
+    }
+}
+
+/// Most words name no file, which one system call can tell.
+fn real(path: &Path) -> Option<PathBuf> {
+    path.exists().then(|| path.canonicalize().ok())?
+}
+
+/// What a program might take for a path in a word such as `--file=a`, `-fa`, `@a` or `HEAD:a`.
+fn paths_in(word: &str) -> impl Iterator<Item = &str> {
+    let attached = word.strip_prefix('-').and_then(|option| option.get(1..));
+    word.split(['=', ':', '@']).chain([word]).chain(attached)
 }
 
 /// A pattern's directories before its first glob, and the rest.

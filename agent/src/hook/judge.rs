@@ -1,13 +1,13 @@
 //! Finds what a tool call would reach, read or run, and has each judged.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use super::call::Call;
 use super::files::Hidden;
 use super::{commands, urls};
 use crate::events::{Event, Verdict, printable};
-use crate::policy::{Mode, Policy, Reason};
+use crate::policy::{Extent, Mode, Policy, Reason};
 
 const PATH_KEYS: &[&str] = &[
     "file_path",
@@ -26,31 +26,60 @@ const GLOB_KEYS: &[&str] = &["glob", "include", "include_pattern"];
 /// be handed an allowed URL that it has no use for.
 const FETCHING: &[&str] = &["fetch", "navigate", "goto", "visit", "browse", "scrape"];
 
+/// What a tool does, under any agent's name for it.
+enum Tool {
+    Shell,
+    Fetch,
+    File,
+    Listing,
+    Search,
+    Mcp,
+    Other,
+}
+
+impl Tool {
+    fn of(call: &Call) -> Self {
+        let tool = call.tool.to_ascii_lowercase();
+        match tool.as_str() {
+            "monitor" if call.input.get("command").is_none_or(Value::is_null) => Self::Mcp,
+            "bash" | "shell" | "run_shell_command" | "shell_command" | "exec_command"
+            | "local_shell" | "monitor" => Self::Shell,
+            "webfetch" | "web_fetch" => Self::Fetch,
+            "read" | "readfile" | "read_file" | "notebookread" | "edit" | "multiedit"
+            | "notebookedit" | "replace" | "view_image" => Self::File,
+            "glob" | "ls" | "list_directory" | "list_dir" | "lsp" => Self::Listing,
+            "grep" | "grep_search" | "search_file_content" | "read_many_files" => Self::Search,
+            _ if tool.starts_with("mcp_") || tool.starts_with("mcp:") => Self::Mcp,
+            _ => Self::Other,
+        }
+    }
+}
+
+/// How much of the policy the call is judged by.
+pub fn extent(call: &Call) -> Extent {
+    match Tool::of(call) {
+        Tool::Fetch | Tool::Mcp => Extent::Rules,
+        _ => Extent::FilesAndCommands,
+    }
+}
+
 /// The decision, or none if no rule speaks of the call. An error means that it cannot be judged.
 pub fn judge(call: &Call, policy: &Policy, sandboxed: bool) -> Result<Option<Event>> {
     let hidden = Hidden::new(&policy.filesystem.deny_read, &call.cwd);
-    let tool = call.tool.to_ascii_lowercase();
-    match tool.as_str() {
-        "monitor" if call.input.get("command").is_none_or(Value::is_null) => {
-            mcp(call, policy, &hidden)
+    let paths = call.strings(PATH_KEYS);
+    match Tool::of(call) {
+        Tool::Shell => {
+            // Claude Code's prompt is all that keeps such a command in its own sandbox.
+            let escapes = call.input.get("dangerouslyDisableSandbox").is_some_and(|it| it != false);
+            let event = commands::judge(&script(call)?, &policy.commands, &hidden)?;
+            Ok(event.filter(|event| event.is_denial() || !escapes))
         }
-        "bash" | "shell" | "run_shell_command" | "shell_command" | "exec_command"
-        | "local_shell" | "monitor" => commands::judge(&script(call)?, &policy.commands, &hidden),
-        "webfetch" | "web_fetch" => fetch(call, policy, &hidden),
-        "read" | "readfile" | "read_file" | "notebookread" | "edit" | "multiedit"
-        | "notebookedit" | "replace" | "view_image" => {
-            let paths = call.strings(PATH_KEYS);
-            ensure!(!paths.is_empty(), "it names no file");
-            hidden.judge(&paths)
-        }
-        "glob" | "ls" | "list_directory" | "list_dir" | "lsp" => {
-            hidden.judge(&call.strings(PATH_KEYS))
-        }
-        "grep" | "grep_search" | "search_file_content" | "read_many_files" => {
-            hidden.judge_search(&call.strings(PATH_KEYS), &call.strings(GLOB_KEYS), sandboxed)
-        }
-        _ if tool.starts_with("mcp_") || tool.starts_with("mcp:") => mcp(call, policy, &hidden),
-        _ => Ok(None),
+        Tool::Fetch => fetch(call, policy, &hidden),
+        Tool::File if paths.is_empty() => bail!("it names no file"),
+        Tool::File | Tool::Listing => hidden.judge(&paths),
+        Tool::Search => hidden.judge_search(&paths, &call.strings(GLOB_KEYS), sandboxed),
+        Tool::Mcp => mcp(call, policy, &hidden),
+        Tool::Other => Ok(None),
     }
 }
 

@@ -27,7 +27,7 @@ pub use install::Settings;
 pub use record::outside_log;
 
 use crate::events::{Event, Verdict};
-use crate::policy::{self, Policy, Request, Sources};
+use crate::policy::{self, Extent, Policy, Request, Sources};
 use appeal::Outcome;
 use call::{Call, Moment};
 
@@ -100,7 +100,8 @@ fn policy(call: &Call, file: Option<&Path>, events: Option<&Path>) -> Result<Opt
         }));
     }
     if let Some(events) = events {
-        return Ok(Some(Policy::compile(&Sources::of_sandbox(events)?)?));
+        let extent = if call.moment == Moment::Start { Extent::Rules } else { judge::extent(call) };
+        return Ok(Some(Policy::compile_part(&Sources::of_sandbox(events)?, extent)?));
     }
     // An agent that leaves its project is still under the project's policy.
     let project = ["CLAUDE_PROJECT_DIR", "GEMINI_PROJECT_DIR", "CURSOR_PROJECT_DIR"];

@@ -29,6 +29,14 @@ const PLAIN: &[&str] = &[
     "word",
 ];
 
+/// Words that mean something to Bash or to the grammar when they open a command.
+const RESERVED: &[&str] = &[
+    "case", "coproc", "declare", "do", "done", "elif", "else", "esac", "export", "fi", "for",
+    "function", "if", "in", "local", "readonly", "select", "then", "time", "typeset", "unset",
+    "unsetenv", "until", "while",
+];
+
+#[derive(Debug, PartialEq, Eq)]
 pub struct Script {
     /// The words of each command, with their quotes taken off.
     pub commands: Vec<Vec<String>>,
@@ -45,6 +53,28 @@ struct Reader<'a> {
 
 pub fn parse(text: &str) -> Result<Script> {
     ensure!(text.len() <= LONGEST_SCRIPT, "its command is over {} KiB", LONGEST_SCRIPT >> 10);
+    // Paging the grammar in costs more than all the rest of a call.
+    of_bare_words(text).map_or_else(|| by_grammar(text), Ok)
+}
+
+/// Reads a script that is nothing but unquoted words, joined by `&&`, `||` and `|`.
+pub fn of_bare_words(text: &str) -> Option<Script> {
+    let is_bare = |word: &&str| {
+        let signs: &[u8] = if word.starts_with("--") { b"_-./:,+=" } else { b"_-./:,+" };
+        word.bytes().all(|byte| byte.is_ascii_alphanumeric() || signs.contains(&byte))
+    };
+    let words: Vec<_> = text.split(' ').filter(|word| !word.is_empty()).collect();
+    let commands = words.split(|word| matches!(*word, "&&" | "||" | "|")).map(|words| {
+        let words = words.strip_suffix(&["2>&1"]).unwrap_or(words);
+        let program = words.first()?;
+        let is_program = !program.starts_with('-') && !RESERVED.contains(program);
+        (is_program && words.iter().all(is_bare))
+            .then(|| words.iter().map(|word| (*word).to_owned()).collect())
+    });
+    Some(Script { commands: commands.collect::<Option<_>>()?, plain: true })
+}
+
+pub fn by_grammar(text: &str) -> Result<Script> {
     // The grammar takes the last three for spaces, and Bash does not.
     let has_control = text.contains(['\0', '\r', '\x0b', '\x0c']);
     ensure!(!has_control, "its command holds a carriage return or another control character");

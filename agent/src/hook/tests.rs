@@ -7,6 +7,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::commands::judge;
 use super::files::Hidden;
+use super::shell;
 use crate::policy::Policy;
 
 /// In each, `@` stands for more script.
@@ -77,6 +78,13 @@ fn bash_zaps(script: &str) -> bool {
 
 proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn bare_words_are_read_as_the_grammar_reads_them(text in "(([a1./]{1,3}|-a|--a=b|in|2>&1|&&|[|]) {1,2}){1,6}") {
+        if let Some(script) = shell::of_bare_words(&text) {
+            prop_assert_eq!(script, shell::by_grammar(&text).unwrap());
+        }
+    }
 
     #[test]
     fn a_script_that_passes_runs_no_denied_command(scripts in prop::collection::vec(scripts(), 1..20)) {

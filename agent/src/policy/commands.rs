@@ -26,6 +26,8 @@ pub struct Commands {
 pub struct CommandRule {
     pub cited: RuleRef,
     glob: String,
+    /// How much of the glob stands before its first `*`, without a gap there.
+    head: usize,
 }
 
 impl CommandRule {
@@ -52,24 +54,31 @@ impl CommandRule {
             return Err(invalid("is in Claude Code's form", help));
         }
         let cited = RuleRef { text: printable(text), origin, hint: None, quiet: false };
-        Ok(Self { cited, glob: words.join(GAP) })
+        let glob = words.join(GAP);
+        let head = glob.split('*').next().unwrap_or_default().trim_end_matches(GAP).len();
+        Ok(Self { cited, glob, head })
     }
 
     pub fn program(&self) -> &str {
         self.glob.split(GAP).next().unwrap_or_default()
     }
 
-    /// `ls *` covers `ls` and `ls -l`, but not `lsof`.
-    pub fn matches(&self, words: &[String]) -> bool {
+    /// The first rule that covers a command. `ls *` covers `ls` and `ls -l`, but not `lsof`.
+    pub fn matching<'a>(rules: &'a [Self], words: &[String]) -> Option<&'a Self> {
         let line = words.join(GAP);
-        let bare = self.glob.strip_suffix("\0*");
-        glob_matches(&self.glob, &line) || bare.is_some_and(|bare| glob_matches(bare, &line))
+        let covers = |glob: &str| glob_matches(glob, &line);
+        (rules.iter().filter(|rule| line.starts_with(rule.head())))
+            .find(|rule| covers(&rule.glob) || rule.glob.strip_suffix("\0*").is_some_and(covers))
     }
 
-    /// Whether the rule's text before its first `*` goes on from where `words` break off.
-    pub fn continues(&self, words: &[String]) -> bool {
-        let head = self.glob.split('*').next().unwrap_or_default().trim_end_matches(GAP);
-        !head.is_empty() && head.starts_with(&words.join(GAP))
+    /// The first rule whose text before its first `*` goes on from where `words` break off.
+    pub fn continuing<'a>(rules: &'a [Self], words: &[String]) -> Option<&'a Self> {
+        let line = words.join(GAP);
+        rules.iter().find(|rule| rule.head != 0 && rule.head().starts_with(&line))
+    }
+
+    fn head(&self) -> &str {
+        &self.glob[..self.head]
     }
 }
 
@@ -86,9 +95,9 @@ pub(super) fn glob_matches(glob: &str, text: &str) -> bool {
 impl Commands {
     /// The rule that lets a command leave the sandbox. A deny rule keeps it in.
     pub fn leaves(&self, words: &[String]) -> Option<&CommandRule> {
-        let is_denied = self.deny.iter().any(|rule| rule.matches(words));
+        let is_denied = CommandRule::matching(&self.deny, words).is_some();
         let is_words = !words.iter().any(|word| word.contains(GAP));
-        self.unsandboxed.iter().find(|rule| is_words && !is_denied && rule.matches(words))
+        CommandRule::matching(&self.unsandboxed, words).filter(|_| is_words && !is_denied)
     }
 
     pub(super) fn warnings(&self) -> impl Iterator<Item = Warning> {
@@ -175,7 +184,7 @@ mod tests {
         ] {
             let rule = CommandRule::parse(glob, String::new()).unwrap();
             assert_eq!(
-                rule.matches(&shlex::split(command).unwrap()),
+                CommandRule::matching(&[rule], &shlex::split(command).unwrap()).is_some(),
                 expected,
                 "{glob}: {command}"
             );

@@ -20,8 +20,19 @@ const MOST_RULES: usize = 500_000;
 const MOST_PATHS: usize = 10_000;
 const LONGEST_HINT: usize = 1000;
 
-pub(super) fn compile(sources: &Sources) -> Result<Policy, Error> {
-    let mut draft = Draft::default();
+/// How much of a policy is wanted. A hook is started for every tool call, and needs little of it.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Extent {
+    #[default]
+    Whole,
+    /// Without the presets' variables and state.
+    Rules,
+    /// Without the presets and `[network]`.
+    FilesAndCommands,
+}
+
+pub(super) fn compile(sources: &Sources, extent: Extent) -> Result<Policy, Error> {
+    let mut draft = Draft { extent, ..Draft::default() };
     // A rule that comes earlier is the one reported, so the person's own come before presets.
     for (number, file) in sources.files.iter().enumerate() {
         let kind = match number {
@@ -96,6 +107,7 @@ enum Kind {
 
 #[derive(Default)]
 struct Draft {
+    extent: Extent,
     sources: Vec<String>,
     rules: Vec<Rule>,
     inbound: Vec<Prefix>,
@@ -143,12 +155,17 @@ impl Draft {
     }
 
     fn add_preset(&mut self, preset: Preset, bases: &Bases) -> Result<(), Error> {
+        let text = match self.extent {
+            Extent::Whole => |preset: Preset| preset.text,
+            Extent::Rules => Preset::rules,
+            Extent::FilesAndCommands => return Ok(()),
+        };
         let label = format!("preset {}", preset.name);
         if let Some(base) = preset.base() {
             let first = self.rules.len();
             self.add(
                 &format!("{label}, from {}", base.name),
-                base.text,
+                text(base),
                 Kind::Preset(base.name),
                 bases,
             )?;
@@ -156,7 +173,7 @@ impl Draft {
                 rule.limit(Methods::READ)?;
             }
         }
-        self.add(&label, preset.text, Kind::Preset(preset.name), bases)
+        self.add(&label, text(preset), Kind::Preset(preset.name), bases)
     }
 
     fn add(&mut self, label: &str, text: &str, kind: Kind, bases: &Bases) -> Result<(), Error> {
@@ -200,7 +217,9 @@ impl Draft {
                 _ => self.included_mode = self.included_mode.or(setting),
             }
         }
-        if let Some(network) = root.get("network") {
+        if let Some(network) =
+            root.get("network").filter(|_| self.extent != Extent::FilesAndCommands)
+        {
             self.add_network(network.table(document::NETWORK)?, context)?;
         }
         if let Some(filesystem) = root.get("filesystem") {

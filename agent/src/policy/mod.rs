@@ -37,6 +37,7 @@ use serde::{Deserialize, Serialize};
 
 pub use address::Scope;
 pub use commands::{CommandRule, Commands};
+pub use compile::Extent;
 pub use destination::{Destination, Host};
 pub use edit::{Amendment, replace_file};
 pub use error::{Error, Problem};
@@ -98,7 +99,12 @@ pub struct Policy {
 
 impl Policy {
     pub fn compile(sources: &Sources) -> Result<Self, Error> {
-        compile::compile(sources)
+        compile::compile(sources, Extent::Whole)
+    }
+
+    /// Compiles part of sources that are known to be valid, since the rest is not checked.
+    pub fn compile_part(sources: &Sources, extent: Extent) -> Result<Self, Error> {
+        compile::compile(sources, extent)
     }
 
     /// Keeps only the network access that `ceiling` allows too. The ceiling's rules are shared,

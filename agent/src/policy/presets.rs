@@ -48,6 +48,12 @@ impl Preset {
         Self::named(self.name.strip_suffix("-readonly")?).ok()
     }
 
+    /// The text before its variables and state.
+    pub(super) fn rules(self) -> &'static str {
+        let before = |text: &'static str, heading| text.split(heading).next().unwrap_or(text);
+        ["\n[environment]", "\n[[state]]"].into_iter().fold(self.text, before)
+    }
+
     /// What the preset is for, in one line.
     pub fn description(self) -> Option<String> {
         let document = Document::parse(self.text).ok()?;

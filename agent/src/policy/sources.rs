@@ -263,6 +263,10 @@ impl Reader<'_> {
 const TOO_MANY: &str = "is past the limit of 256 files, included at most 16 deep";
 
 fn includes(text: &str) -> Result<Vec<(String, std::ops::Range<usize>)>, super::error::Located> {
+    // Parsing is half the cost of a large file. Only an escape could spell the key otherwise.
+    if !text.contains("include") && !text.contains('\\') {
+        return Ok(Vec::new());
+    }
     let document = Document::parse(text)?;
     (document.root()?.list("include")?)
         .map(|value| Ok((value.string()?.to_owned(), value.span())))

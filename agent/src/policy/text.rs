@@ -4,6 +4,9 @@ use std::path::Path;
 
 /// Escapes whatever a terminal would act on or hide: controls, direction marks and their kin.
 pub fn printable(text: &str) -> String {
+    if text.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+        return text.to_owned();
+    }
     let mut out = String::with_capacity(text.len());
     for c in text.chars() {
         match c {

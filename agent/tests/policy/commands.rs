@@ -1,6 +1,6 @@
 //! `[commands]`, as the hook applies it.
 
-use crate::hook::{desk, expect};
+use crate::hook::{decision, desk, expect};
 
 #[test]
 fn a_denied_command_is_found_wherever_it_stands() {
@@ -100,6 +100,7 @@ fn a_command_is_allowed_only_if_all_that_it_does_is() {
         &[
             "npm install",
             "npm  'install'",
+            "cd sub && git status 2>&1 | cat",
             "node --version",
             "ls",
             "ls -l a.rs | cat 2>&1 >/dev/null && git status",
@@ -121,6 +122,9 @@ fn a_command_is_allowed_only_if_all_that_it_does_is() {
             "ls $X",
             "cat .env",
             "cat .en?",
+            "cd ~ && cat .aws/credentials",
+            "cd; cat .aws/credentials",
+            "git commit -F.env",
             "git show HEAD:.env",
             "bash -euo pipefail build.sh",
             "cat < x",
@@ -139,4 +143,6 @@ fn a_command_is_allowed_only_if_all_that_it_does_is() {
             "bash ./build.sh",
         ],
     );
+    let escaping = serde_json::json!({"command": "ls", "dangerouslyDisableSandbox": true});
+    assert_eq!(decision(&desk, "Bash", escaping), "nothing");
 }

@@ -18,7 +18,7 @@ deny = [
 [filesystem]
 deny_read = ["~/.aws", "**/.env*"]
 [commands]
-allow = ["npm install", "* --version", "ls *", "cat *", "git *"]
+allow = ["npm install", "* --version", "ls *", "cat *", "git *", "cd *"]
 deny = [{ command = "rm *", hint = "Use trash." }, "git rm *"]
 "#;
 
@@ -39,7 +39,7 @@ fn send(desk: &Desk, agent: &str, call: Value) -> Answer {
 }
 
 /// Claude Code's decision and its reason, or nothing.
-fn decision(desk: &Desk, tool: &str, input: Value) -> String {
+pub fn decision(desk: &Desk, tool: &str, input: Value) -> String {
     let call = json!({"hook_event_name": "PreToolUse", "cwd": desk.path("project"), "tool_name": tool, "tool_input": input});
     let answer = send(desk, "claude-code", call);
     answer.is(0, "");

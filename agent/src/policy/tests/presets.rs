@@ -2,7 +2,7 @@ use std::path::Path;
 
 use super::{name, policy};
 use crate::policy::filesystem::VARIABLES;
-use crate::policy::{Policy, Preset, Sources};
+use crate::policy::{Extent, Policy, Preset, Sources};
 
 #[test]
 fn every_file_is_built_in() {
@@ -49,6 +49,24 @@ fn together_they_neither_clash_nor_warn() {
         ["upload.pypi.org", "crates.io", "storage.googleapis.com", "uploads.github.com"]
     {
         assert!(all.network.lookup(&name(publishing)).is_err(), "{publishing}");
+    }
+}
+
+#[test]
+fn what_the_hook_skips_of_them_decides_no_call() {
+    for preset in Preset::ALL {
+        let text = format!("presets = ['{}']", preset.name);
+        let sources = Sources::from_text("p", &text, "/h".as_ref(), "/p".as_ref());
+        let [whole, rules, least] = [Extent::Whole, Extent::Rules, Extent::FilesAndCommands]
+            .map(|extent| Policy::compile_part(&sources, extent).unwrap());
+        let network = |policy: &Policy| {
+            format!("{:?}", (&policy.network.own.rules, policy.network.decrypts()))
+        };
+        let rest = |Policy { mode, filesystem, commands, reviewer, .. }: &Policy| {
+            format!("{:?}", (mode, &filesystem.deny_read, commands, reviewer))
+        };
+        assert_eq!(network(&rules), network(&whole));
+        assert_eq!([rest(&rules), rest(&least)], [rest(&whole), rest(&whole)], "{}", preset.name);
     }
 }
 
