@@ -1,17 +1,16 @@
 //! A command's end of a connection to an engine.
 
-use std::io::{self, BufRead, BufReader, IoSlice, Write};
-use std::mem::MaybeUninit;
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use rustix::net::SendFlags;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::protocol::line;
-use super::{Reply, Request, Start, Started};
+use super::{Reply, Request, Start, Started, passing};
 use crate::engine::Footprint;
 
 pub const SOCKET_VARIABLE: &str = "EGRESSWALL_SOCKET";
@@ -129,12 +128,7 @@ impl Client {
 
     pub(super) fn send(&mut self, request: &Request, fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
         let line = line(request)?;
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut ancillary = SendAncillaryBuffer::new(&mut space);
-        if fd.is_some() {
-            ancillary.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
-        }
-        let sent = sendmsg(&*self, &[IoSlice::new(&line)], &mut ancillary, SendFlags::NOSIGNAL)?;
+        let sent = passing::send(&*self, &line, fd.as_slice(), SendFlags::empty())?;
         self.stream.get_mut().write_all(&line[sent..])
     }
 

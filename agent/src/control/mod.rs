@@ -5,6 +5,7 @@ mod companion;
 mod desk;
 mod feed;
 mod foreign;
+pub mod passing;
 mod peer;
 mod private;
 mod protocol;
@@ -14,10 +15,9 @@ mod wire;
 
 pub use client::{Client, SOCKET_VARIABLE, daemon_socket, engine_for_run, out_of_turn};
 pub use companion::Companion;
-pub use desk::{
-    Job, Order, Plea, Question, Ruling, Seen, Term, Topic, approve, receive_message, send_message,
-};
+pub use desk::{Job, Order, Plea, Question, Ruling, Seen, Term, Topic, approve};
 pub use feed::{Feed, own_feed, sync_events};
+pub use passing::{receive_message, send_message};
 pub use peer::Peer;
 pub use private::serve_private;
 pub use protocol::{Attachment, Reply, Request, Start, Started, Target};

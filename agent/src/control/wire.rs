@@ -1,13 +1,12 @@
 //! An engine's end of a connection. An idle one holds no buffer.
 
-use std::io::{self, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+use rustix::net::RecvFlags;
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 use tokio::sync::{Mutex, OwnedMutexGuard};
@@ -15,7 +14,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::foreign::{Foreign, briskly};
 use super::protocol::line;
-use super::{Reply, Request};
+use super::{Reply, Request, passing};
 
 /// The longest message. The text of a policy is the only large one.
 const MAX_MESSAGE: usize = 64 << 20;
@@ -87,13 +86,9 @@ impl Wire {
         }
         let mut read = || {
             let mut bytes = [0; 16 << 10];
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-            let mut ancillary = RecvAncillaryBuffer::new(&mut space);
-            let into = &mut [IoSliceMut::new(&mut bytes)];
-            let length =
-                recvmsg(&self.stream, into, &mut ancillary, RecvFlags::CMSG_CLOEXEC)?.bytes;
-            if let Some(RecvAncillaryMessage::ScmRights(mut fds)) = ancillary.drain().next() {
-                self.descriptor = fds.next().map(Foreign::from);
+            let (length, fds) = passing::receive(&self.stream, &mut bytes, RecvFlags::empty())?;
+            if let Some(fd) = fds.into_iter().next() {
+                self.descriptor = Some(fd.into());
             }
             self.buffer.extend_from_slice(&bytes[..length]);
             Ok(length)

@@ -15,6 +15,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
 
 use crate::control::{self, Server};
 use crate::engine::{RUNTIME, Status};
@@ -25,12 +26,16 @@ const SCRAPES: usize = 4;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Anyone may have taken the TCP port, and that must not keep the daemon from guarding.
-pub fn serve(address: Option<SocketAddr>, server: &Arc<Server>) -> Result<()> {
+pub fn serve(
+    address: Option<SocketAddr>,
+    server: &Arc<Server>,
+    tasks: &mut JoinSet<()>,
+) -> Result<()> {
     let unix = control::listen(&Path::new(RUNTIME).join(SOCKET), 0, 0o600)?;
-    tokio::spawn(accept(server.clone(), async move || Ok(unix.accept().await?.0)));
+    tasks.spawn(accept(server.clone(), async move || Ok(unix.accept().await?.0)));
     if let Some(address) = address {
         let server = server.clone();
-        tokio::spawn(async move {
+        tasks.spawn(async move {
             let tcp = loop {
                 match TcpListener::bind(address).await {
                     Ok(tcp) => break tcp,

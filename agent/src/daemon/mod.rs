@@ -21,7 +21,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::block_in_place;
+use tokio::task::{JoinSet, block_in_place};
 
 pub use oci::prepare as prepare_container;
 pub use target::default_name;
@@ -86,9 +86,10 @@ pub fn serve(config: Option<PathBuf>) -> Result<std::convert::Infallible> {
                 tracing::warn!(sandbox = sandbox.name, "{error:#}");
             }
         }
-        tokio::spawn(server.clone().accept(listener, None));
-        tokio::spawn(tend(engine.clone(), daemon.clone(), server.clone()));
-        metrics::serve(metrics_address, &server)?;
+        let mut tasks = JoinSet::new();
+        tasks.spawn(server.clone().accept(listener, None));
+        tasks.spawn(tend(engine.clone(), daemon.clone(), server.clone()));
+        metrics::serve(metrics_address, &server, &mut tasks)?;
         systemd::keep_watchdog_fed(&engine);
         tracing::info!(sandboxes = engine.sandboxes().len(), "listening on {}", socket.display());
         systemd::notify(NotifyState::Ready);

@@ -1,8 +1,7 @@
 //! Readiness, the watchdog, and the sockets that systemd holds open across a restart.
 
 use std::collections::HashMap;
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::path::Path;
@@ -11,17 +10,13 @@ use std::sync::Arc;
 use agent_common::maps::SandboxId;
 use anyhow::Result;
 use parking_lot::Mutex;
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
-};
+use rustix::net::{RecvFlags, SendFlags};
 use sd_notify::NotifyState;
 
-use crate::control;
+use crate::control::{self, passing};
 use crate::engine::{Engine, Vault};
 
 const CONTROL: &str = "control";
-const SPACE: usize = rustix::cmsg_space!(ScmRights(16));
 
 pub fn notify(state: NotifyState<'_>) {
     warn_of(sd_notify::notify(&[state]));
@@ -107,10 +102,7 @@ impl Vault for Store {
     fn keep(&self, id: SandboxId, listeners: &[BorrowedFd<'_>]) {
         let keep = || {
             let (sender, holder) = UnixDatagram::pair()?;
-            let mut space = [MaybeUninit::uninit(); SPACE];
-            let mut ancillary = SendAncillaryBuffer::new(&mut space);
-            ancillary.push(SendAncillaryMessage::ScmRights(listeners));
-            sendmsg(sender, &[IoSlice::new(&[0])], &mut ancillary, SendFlags::empty())?;
+            passing::send(sender, &[0], listeners, SendFlags::empty())?;
             add(&name(id), holder.as_fd())
         };
         if self.is_in_use() {
@@ -120,14 +112,8 @@ impl Vault for Store {
 
     fn take(&self, id: SandboxId) -> Option<Vec<OwnedFd>> {
         let holder = self.0.lock().remove(&name(id))?;
-        let mut space = [MaybeUninit::uninit(); SPACE];
-        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
-        let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-        recvmsg(holder, &mut [IoSliceMut::new(&mut [0])], &mut ancillary, flags).ok()?;
-        match ancillary.drain().next()? {
-            RecvAncillaryMessage::ScmRights(listeners) => Some(listeners.collect()),
-            _ => None,
-        }
+        let peeked = passing::receive(holder, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT);
+        peeked.ok().map(|(_, listeners)| listeners)
     }
 
     fn discard(&self, id: SandboxId) {

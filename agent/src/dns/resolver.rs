@@ -2,6 +2,7 @@
 
 use std::net::{TcpListener, UdpSocket};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use agent_common::Address;
@@ -29,6 +30,7 @@ pub struct Resolver {
     judge: Judge,
     forwarder: RwLock<Arc<Forwarder>>,
     waiting: Arc<Semaphore>,
+    pub(super) is_closed: AtomicBool,
 }
 
 /// A query whose reply must wait: see [`Resolver::finish`].
@@ -46,6 +48,7 @@ impl Resolver {
             judge: Judge::new(gate.clone(), config),
             forwarder: Arc::new(Forwarder::new(gate.clone(), config)).into(),
             waiting: Arc::new(Semaphore::new(MAX_WAITING)),
+            is_closed: false.into(),
             gate,
         })
     }
@@ -74,6 +77,14 @@ impl Resolver {
             tasks.spawn(async move {
                 tcp::serve(resolver, listener, connections).await.unwrap_or_else(report)
             });
+        }
+    }
+
+    /// Leaves further datagrams to whoever else has the listeners, and answers those that it has.
+    pub async fn close(&self) {
+        self.is_closed.store(true, Ordering::Relaxed);
+        while self.waiting.available_permits() < MAX_WAITING {
+            tokio::time::sleep(Duration::from_millis(2)).await;
         }
     }
 

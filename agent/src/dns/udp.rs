@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::{array, task};
 
 use futures_util::StreamExt;
@@ -72,10 +73,14 @@ pub(super) async fn serve(resolver: Arc<Resolver>, socket: std::net::UdpSocket) 
     let resolver = &*resolver;
     // These run within this task, so they end with it and cost no hand-over between threads.
     let mut lookups = FuturesUnordered::new();
+    let is_open = || !resolver.is_closed.load(Ordering::Relaxed);
     loop {
         tokio::select! {
-            ready = socket.readable() => {
+            ready = socket.readable(), if is_open() => {
                 ready?;
+                if !is_open() {
+                    continue;
+                }
                 let full = answer_batch(resolver, &socket, listener_port, |peer, waiting| {
                     lookups.push(async move { (peer, resolver.finish(waiting).await) });
                 });
@@ -103,6 +108,7 @@ pub(super) async fn serve(resolver: Arc<Resolver>, socket: std::net::UdpSocket) 
                     replies.send(&socket);
                 });
             }
+            else => return Ok(()),
         }
     }
 }

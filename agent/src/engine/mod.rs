@@ -17,9 +17,11 @@ mod network;
 mod process;
 mod quotas;
 mod record;
+mod retirement;
 mod sandbox;
 mod status;
 mod succession;
+mod tasks;
 mod watch;
 
 use std::collections::HashMap;
@@ -80,6 +82,7 @@ pub struct Engine {
     networks: Mutex<HashMap<u64, Weak<Network>>>,
     archives: Mutex<HashMap<PathBuf, Weak<Mutex<EventFile>>>>,
     pins_held: Mutex<HashMap<u32, Arc<AtomicUsize>>>,
+    is_retired: tokio::sync::watch::Sender<bool>,
 }
 
 pub fn new_id() -> SandboxId {
@@ -153,6 +156,7 @@ impl Engine {
             networks: Mutex::default(),
             archives: Mutex::default(),
             pins_held: Mutex::default(),
+            is_retired: Default::default(),
         }))
     }
 

@@ -10,11 +10,11 @@ use agent_common::Address;
 use agent_common::maps::{Doors, SandboxId};
 use anyhow::{Context, Result, ensure};
 use parking_lot::{Mutex, RwLock};
-use tokio::task::JoinSet;
 
 use super::doors::Listeners;
 use super::flows::Uses;
 use super::names::{HostFiles, Names};
+use super::tasks::Tasks;
 use super::{Engine, Footprint, Network, Origin, Record, host, record};
 use crate::datapath::{DOCKER_RESOLVER, Guard, InheritedPin, Namespace, Surroundings};
 use crate::events::{EventFile, Log};
@@ -38,8 +38,9 @@ pub struct Sandbox {
     pub(super) uses: Mutex<Uses>,
     pub(super) doors: [Doors; 2],
     pub(super) current: RwLock<Current>,
-    /// None once it has been stopped.
-    tasks: Mutex<Option<JoinSet<()>>>,
+    pub(super) serving: Tasks,
+    /// Those of the relay, which outlast the others when the engine retires.
+    pub(super) relaying: Tasks,
 }
 
 /// What can change while a sandbox runs.
@@ -150,11 +151,11 @@ impl Sandbox {
             false
         };
 
-        let mut tasks = JoinSet::new();
+        let (mut serving, mut relaying) = Default::default();
         let outer_names = outer.as_ref().map(|outer| &*outer.names);
-        names.serve(listeners.dns_udp, listeners.dns_tcp, listeners.relay, outer_names, &mut tasks);
+        names.serve(listeners.dns_udp, listeners.dns_tcp, &mut serving);
+        names.relay(listeners.relay, outer_names, engine.is_retired.subscribe(), &mut relaying);
         let uses = if is_new { Uses::default() } else { Uses::restore(&footprint) };
-        let (uses, current, tasks) = (uses.into(), current.into(), Some(tasks).into());
         Ok(Self {
             name,
             owner,
@@ -166,10 +167,11 @@ impl Sandbox {
             network,
             guard,
             names,
-            uses,
+            uses: uses.into(),
             doors,
-            current,
-            tasks,
+            current: current.into(),
+            serving: serving.into(),
+            relaying: relaying.into(),
         })
     }
 
@@ -198,18 +200,12 @@ impl Sandbox {
 
     /// Runs a task until the sandbox ends.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        if let Some(tasks) = &mut *self.tasks.lock() {
-            while tasks.try_join_next().is_some() {}
-            tasks.spawn(task);
-        }
+        self.serving.spawn(task);
     }
 
     /// Ends its tasks, the resolver and the relay among them.
     pub(super) async fn stop(&self) {
-        let tasks = self.tasks.lock().take();
-        if let Some(mut tasks) = tasks {
-            tasks.shutdown().await;
-        }
+        tokio::join!(self.serving.stop(), self.relaying.stop());
     }
 
     /// Writes down a policy for the sandbox's hooks, and with `for_successor` for the next daemon.

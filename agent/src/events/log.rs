@@ -58,6 +58,11 @@ impl Log {
         self.publish(&mut self.inner.lock(), Event { time: Timestamp::now(), ..event });
     }
 
+    /// Writes nothing more, since a file can have only one writer.
+    pub fn close(&self) {
+        self.inner.lock().sinks.clear();
+    }
+
     /// Counts events that were lost before they got here.
     pub fn lose(&self, count: u64) {
         self.inner.lock().folder.lose(count);

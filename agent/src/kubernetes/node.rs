@@ -135,8 +135,8 @@ pub fn serve_node(options: NodeOptions) -> Result<Infallible> {
             Arc::new(Node { options, client, pods, objects, state, turn: Default::default() });
 
         let server = Server::new(engine.clone(), Some(node.clone()));
-        metrics::serve(address, &server)?;
         let mut tasks = JoinSet::new();
+        metrics::serve(address, &server, &mut tasks)?;
         tasks.spawn(server.accept(control::listen(&control::daemon_socket(), 0, 0o600)?, None));
         tasks.spawn(node.clone().accept(control::listen(SOCKET.as_ref(), 0, 0o600)?));
         let program = std::env::current_exe()?;

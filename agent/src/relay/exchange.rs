@@ -142,8 +142,10 @@ impl Conversation {
             }
             return Ok(response.map(|_| Either::Right(Full::default())));
         }
-        if response.version() == Version::HTTP_10 && !response.headers().contains_key(CONNECTION) {
-            // Such a server closes after each response, and its clients may wait for that.
+        // Such a server closes after each response, and its clients may wait for that.
+        let is_old =
+            response.version() == Version::HTTP_10 && !response.headers().contains_key(CONNECTION);
+        if is_old || (version != Version::HTTP_2 && *relay.is_retired.borrow()) {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
         if matches!(self.face, Face::Decrypted(_)) {

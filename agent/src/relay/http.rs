@@ -122,12 +122,12 @@ pub(super) async fn serve_many(leg: Leg, face: Face, client: Stream) -> io::Resu
             }
             () = sleep(route.relay.limits.patience / 3) => {}
         }
-        if std::mem::replace(&mut requests, conversation.requests()) == requests
-            && route.requests() == 0
-        {
-            if std::mem::replace(&mut asked, true) {
-                break;
-            }
+        let is_idle = std::mem::replace(&mut requests, conversation.requests()) == requests
+            && route.requests() == 0;
+        if is_idle && std::mem::replace(&mut asked, true) {
+            break;
+        }
+        if asked || *route.relay.is_retired.borrow() {
             connection.as_mut().graceful_shutdown();
         }
     }

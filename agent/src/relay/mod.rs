@@ -29,7 +29,7 @@ use std::time::Duration;
 
 use socket2::SockRef;
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
@@ -87,16 +87,21 @@ struct Relay {
     places: Places,
     pool: origin::Pool,
     clients: tls::Clients,
+    is_retired: watch::Receiver<bool>,
 }
 
 /// Relays what reaches the non-blocking `listeners`, until `tasks` is dropped.
+///
+/// Once `is_retired`, it accepts no more and asks HTTP clients to connect anew. The tasks then end
+/// with their last connection.
 pub fn serve(
     gate: Arc<dyn Gate>,
     places: Places,
     listeners: Vec<std::net::TcpListener>,
+    is_retired: watch::Receiver<bool>,
     tasks: &mut JoinSet<()>,
 ) {
-    serve_within(LIMITS, gate, places, listeners, tasks);
+    serve_within(LIMITS, gate, places, listeners, is_retired, tasks);
 }
 
 fn serve_within(
@@ -104,6 +109,7 @@ fn serve_within(
     gate: Arc<dyn Gate>,
     places: Places,
     listeners: Vec<std::net::TcpListener>,
+    is_retired: watch::Receiver<bool>,
     tasks: &mut JoinSet<()>,
 ) {
     let relay = Arc::new(Relay {
@@ -112,6 +118,7 @@ fn serve_within(
         places,
         pool: origin::Pool::default(),
         clients: tls::Clients::default(),
+        is_retired,
     });
     for listener in listeners {
         let served = accept(relay.clone(), listener);
@@ -127,8 +134,14 @@ async fn accept(relay: Arc<Relay>, listener: std::net::TcpListener) -> io::Resul
     let listener = TcpListener::from_std(listener)?;
     let listener_port = listener.local_addr()?.port();
     let mut connections = JoinSet::new();
+    let mut is_retired = relay.is_retired.clone();
     loop {
-        let Ok((client, peer)) = listener.accept().await else {
+        let accepted = tokio::select! {
+            biased;
+            Ok(_) = is_retired.wait_for(|is_retired| *is_retired) => break,
+            accepted = listener.accept() => accepted,
+        };
+        let Ok((client, peer)) = accepted else {
             // Out of descriptors, most likely. That passes.
             sleep(ACCEPT_PAUSE).await;
             continue;
@@ -164,4 +177,7 @@ async fn accept(relay: Arc<Relay>, listener: std::net::TcpListener) -> io::Resul
             drop(place);
         });
     }
+    drop(listener);
+    connections.join_all().await;
+    Ok(())
 }

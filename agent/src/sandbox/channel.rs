@@ -1,18 +1,15 @@
 //! The messages between `run` and init.
 
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
-};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::launch::Guarded;
+use crate::control::passing;
 
 /// Room for several paths of the greatest length.
 const LONGEST_MESSAGE: usize = 32 * 1024;
@@ -63,13 +60,7 @@ impl Channel {
     /// Sends to a peer that may be gone, which the next [`Self::receive`] reports.
     pub fn send(&self, message: &impl Serialize, fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
         let text = serde_json::to_vec(message)?;
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if fd.is_some() {
-            control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
-        }
-        let parts = [IoSlice::new(&text)];
-        match retry_on_intr(|| net::sendmsg(self, &parts, &mut control, SendFlags::NOSIGNAL)) {
+        match passing::send(self, &text, fd.as_slice(), SendFlags::empty()) {
             Ok(_) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
             Err(error) => Err(error.into()),
         }
@@ -78,24 +69,17 @@ impl Channel {
     /// `None` once the peer is gone.
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<Option<(T, Option<OwnedFd>)>> {
         let mut text = vec![0; LONGEST_MESSAGE];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let length = loop {
-            let parts = &mut [IoSliceMut::new(&mut text)];
-            match net::recvmsg(self, parts, &mut control, RecvFlags::CMSG_CLOEXEC) {
+        let (length, mut fds) = loop {
+            match passing::receive(self, &mut text, RecvFlags::empty()) {
                 // A reset is reported once, ahead of the messages that are still queued.
-                Err(Errno::INTR | Errno::CONNRESET) => {}
-                received => break received?.bytes,
+                Err(Errno::CONNRESET) => {}
+                received => break received?,
             }
         };
         if length == 0 {
             return Ok(None);
         }
-        let fd = control.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
-            _ => None,
-        });
-        Ok(Some((serde_json::from_slice(&text[..length])?, fd)))
+        Ok(Some((serde_json::from_slice(&text[..length])?, fds.pop())))
     }
 }
 

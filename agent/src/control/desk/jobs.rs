@@ -1,25 +1,20 @@
 //! Work that the engine hands to a sandbox's `run`, which is outside and is the user.
 
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use agent_common::maps::SandboxId;
 use anyhow::{Context, Result, ensure};
-use rustix::net::{self, RecvAncillaryMessage, RecvFlags, SendAncillaryMessage, SendFlags};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{Desk, Question, Ruling};
 use crate::control::foreign::Foreign;
-use crate::control::{Peer, Reply, Server};
+use crate::control::{Peer, Reply, Server, send_message};
 use crate::engine::Origin;
 
-/// Under the usual size of a socket's buffer.
-const LONGEST_MESSAGE: usize = 128 << 10;
 /// For a `run` that is stopped, and so cannot keep the reviewer's time.
 const SLACK: Duration = Duration::from_secs(5);
 
@@ -31,50 +26,6 @@ pub enum Job {
     Review,
     /// The socket gives a directory with three streams, and takes an exit status.
     Run { words: Vec<String> },
-}
-
-/// Sends one message on a packet socket. It never waits.
-pub fn send_message(
-    socket: impl AsFd,
-    message: &impl Serialize,
-    fds: &[BorrowedFd],
-) -> io::Result<()> {
-    let bytes = serde_json::to_vec(message)?;
-    if bytes.len() > LONGEST_MESSAGE {
-        return Err(io::Error::other("it is over 128 KiB"));
-    }
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
-    let mut ancillary = net::SendAncillaryBuffer::new(&mut space);
-    if !fds.is_empty() {
-        ancillary.push(SendAncillaryMessage::ScmRights(fds));
-    }
-    net::sendmsg(
-        socket,
-        &[IoSlice::new(&bytes)],
-        &mut ancillary,
-        SendFlags::NOSIGNAL | SendFlags::DONTWAIT,
-    )?;
-    Ok(())
-}
-
-/// A hang-up is an error.
-pub fn receive_message<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<(T, Vec<OwnedFd>)> {
-    let mut bytes = vec![0; LONGEST_MESSAGE];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
-    let mut ancillary = net::RecvAncillaryBuffer::new(&mut space);
-    let received = rustix::io::retry_on_intr(|| {
-        net::recvmsg(
-            &socket,
-            &mut [IoSliceMut::new(&mut bytes)],
-            &mut ancillary,
-            RecvFlags::CMSG_CLOEXEC,
-        )
-    })?;
-    let fds = ancillary.drain().filter_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(fds) => Some(fds),
-        _ => None,
-    });
-    Ok((serde_json::from_slice(&bytes[..received.bytes])?, fds.flatten().collect()))
 }
 
 impl Server {

@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 pub use callers::{Term, approve};
-pub use jobs::{Job, receive_message, send_message};
+pub use jobs::Job;
 pub use messages::{Order, Plea, Question, Ruling, Seen, Topic};
 
 use self::questions::Pending;

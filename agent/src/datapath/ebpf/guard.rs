@@ -179,11 +179,13 @@ impl Guard {
     // Deleting fails only for a key that is not there.
 
     pub fn unpin_address(&self, address: Address) {
-        self.maps.pins.lock().remove(&self.key(address)).ok();
+        if self.has_maps() {
+            self.maps.pins.lock().remove(&self.key(address)).ok();
+        }
     }
 
     pub fn unpin_name(&self, name: &Name, address: Address) {
-        if self.maps.names.lock().remove(&self.name_key(name, address)).is_ok() {
+        if self.has_maps() && self.maps.names.lock().remove(&self.name_key(name, address)).is_ok() {
             self.quota.held.fetch_sub(1, Ordering::Relaxed);
         }
     }
@@ -216,7 +218,14 @@ impl Guard {
         if new != 0 && logged.insert(key, lost, 0).is_ok() { new } else { 0 }
     }
 
+    fn has_maps(&self) -> bool {
+        self.maps.are_ours.load(Ordering::Relaxed)
+    }
+
     fn pin(&self, ports: &Ports, expires: Duration, tag: u16) -> io::Result<Pin> {
+        if !self.has_maps() {
+            return Err(io::Error::other("the next engine has taken over"));
+        }
         let expires = u64::try_from(expires.as_nanos()).unwrap_or(u64::MAX);
         Ok(Pin { expires, ports: self.port_sets.id(ports)?, used: 0, tag })
     }

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::path::Path;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use agent_common::maps::{
     Asker, AskerKey, Config, NameKey, Pin, PinKey, PortKey, PrefixKey, SandboxId, Socket,
@@ -71,6 +71,8 @@ pub struct Maps {
     /// Of `sockets`, for netlink to read it by.
     pub sockets_fd: RawFd,
     pub last_id: AtomicU32,
+    /// Until the next engine has them.
+    pub are_ours: AtomicBool,
 }
 
 impl Maps {
@@ -91,6 +93,7 @@ impl Maps {
             logged: take(ebpf, "LOGGED")?,
             budgets: take(ebpf, "BUDGETS")?,
             last_id: AtomicU32::new(0),
+            are_ours: true.into(),
         })
     }
 

@@ -11,6 +11,7 @@ mod tables;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use agent_common::maps::SandboxId;
 use aya::{Ebpf, EbpfLoader};
@@ -66,6 +67,11 @@ impl Datapath {
     /// What the last engine left in the maps. Call it before any sandbox is started.
     pub fn legacy(&self) -> Legacy {
         Legacy::survey(self.maps.clone())
+    }
+
+    /// Leaves the pins to the next engine. From here on, none is written or removed.
+    pub fn let_go(&self) {
+        self.maps.are_ours.store(false, Ordering::Relaxed);
     }
 
     /// Has the programs on a cgroup refuse everything.

@@ -18,6 +18,7 @@ use foldhash::HashSet;
 use futures_util::StreamExt;
 use parking_lot::Mutex;
 use socket2::{Domain, Type};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use self::ledger::Ledger;
@@ -109,19 +110,33 @@ impl Names {
         self.ledger.adopt(pairs)
     }
 
-    /// Serves the listeners, and renews and drops pins, until `tasks` is dropped.
+    /// Answers lookups, and renews and drops pins, until `tasks` is dropped.
     pub fn serve(
         self: &Arc<Self>,
         udp: Vec<UdpSocket>,
         tcp: Vec<TcpListener>,
-        relay: Vec<TcpListener>,
-        outer: Option<&Self>,
         tasks: &mut JoinSet<()>,
     ) {
         self.resolver.serve(udp, tcp, tasks);
-        let shared = || outer.and_then(|outer| outer.places.get().cloned()).unwrap_or_default();
-        relay::serve(self.requests.clone(), self.places.get_or_init(shared).clone(), relay, tasks);
         tasks.spawn(self.clone().tend());
+    }
+
+    /// Reads no more datagrams, and returns once the lookups that are under way are answered.
+    pub async fn finish_lookups(&self) {
+        self.resolver.close().await;
+    }
+
+    /// Starts the relay, within the limits of the outer sandbox's if there is one.
+    pub fn relay(
+        &self,
+        listeners: Vec<TcpListener>,
+        outer: Option<&Self>,
+        is_retired: watch::Receiver<bool>,
+        tasks: &mut JoinSet<()>,
+    ) {
+        let shared = || outer.and_then(|outer| outer.places.get().cloned()).unwrap_or_default();
+        let places = self.places.get_or_init(shared).clone();
+        relay::serve(self.requests.clone(), places, listeners, is_retired, tasks);
     }
 
     /// The sandbox's certificate authority, for the names that are decrypted.

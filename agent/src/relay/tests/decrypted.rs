@@ -55,7 +55,7 @@ async fn echo(request: Request<Incoming>) -> hyper::http::Result<Response<Incomi
 impl Secure {
     /// The origin speaks up to `protocol`, and has a trusted certificate for `name`.
     async fn new(limits: Limits, protocol: &str, name: &str) -> Self {
-        let Rig { sandbox, relay, origin, mut tasks } = Rig::within(limits).await;
+        let Rig { sandbox, relay, origin, mut tasks, .. } = Rig::within(limits).await;
         let (public, directory) = (Keys::default(), tempfile::tempdir().unwrap());
         public.provide(directory.path(), &CallerTrust::default()).unwrap();
         let roots = std::fs::read_to_string(directory.path().join("ca-extra.pem")).unwrap();

@@ -108,6 +108,7 @@ struct Rig {
     sandbox: Arc<Sandbox>,
     relay: SocketAddr,
     origin: TcpListener,
+    is_retired: watch::Sender<bool>,
     tasks: JoinSet<()>,
 }
 
@@ -124,14 +125,16 @@ impl Rig {
         *sandbox.destination.lock() = Some(origin.local_addr().unwrap());
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (relay, mut tasks) = (listener.local_addr().unwrap(), JoinSet::new());
+        let is_retired = watch::Sender::default();
         serve_within(
             limits,
             sandbox.clone(),
             Places::new(limits),
             vec![listener.into_std().unwrap()],
+            is_retired.subscribe(),
             &mut tasks,
         );
-        Self { sandbox, relay, origin, tasks }
+        Self { sandbox, relay, origin, is_retired, tasks }
     }
 
     async fn client(&self, opening: impl AsRef<[u8]>) -> End {

@@ -82,3 +82,21 @@ async fn an_origin_that_closed_while_idle_is_reached_again() {
     client.send(GET).await;
     rig.accept().await.expect(GET).await;
 }
+
+#[tokio::test]
+async fn a_retired_relay_finishes_what_it_has_and_takes_no_more() {
+    let mut rig = Rig::new(false).await;
+    let (mut client, mut origin) = rig.open(GET).await;
+    origin.pass(&mut client, "HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\non").await;
+
+    rig.is_retired.send_replace(true);
+    origin.pass(&mut client, "ce").await;
+    assert!(TcpStream::connect(rig.relay).await.is_err());
+
+    // Closing it while idle could cross a request, so it ends with the next response.
+    client.pass(&mut origin, GET).await;
+    origin.send(OK).await;
+    assert_eq!(client.rest().await, OK.replace("2\r\n", "2\r\nConnection: close\r\n"));
+    drop(client);
+    timeout(WAIT, rig.tasks.join_next()).await.unwrap().unwrap().unwrap();
+}
