@@ -141,9 +141,6 @@ impl Daemon<'_> {
 
     /// Its resident memory, in bytes.
     pub fn memory(&self) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.process().pid()))
-            .expect("read its status");
-        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).expect("VmRSS");
-        line.trim().trim_end_matches(" kB").parse::<u64>().expect("a number") * 1024
+        crate::kilobytes(self.process().pid(), "Rss") * 1024
     }
 }

@@ -114,6 +114,13 @@ impl Sandbox<'_> {
     }
 }
 
+/// A field of a process's `smaps_rollup`, such as `Rss`.
+pub fn kilobytes(pid: u32, field: &str) -> u64 {
+    let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).expect("read its memory");
+    let line = rollup.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+    line.expect("the field").trim().trim_end_matches(" kB").parse().expect("a number")
+}
+
 fn command_line(pid: u32) -> String {
     let line = fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default();
     line.trim_end_matches('\0').replace('\0', " ")

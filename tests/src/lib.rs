@@ -43,6 +43,7 @@ pub use dns::Query;
 pub use echo::Echo;
 pub use files::{BIN, CA, Caller};
 pub use hello::Hello;
+pub use inspect::kilobytes;
 pub use lab::Lab;
 pub use machine::Machine;
 pub use probe::{Errno, Probe, Socket};

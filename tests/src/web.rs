@@ -116,7 +116,7 @@ daemon off;
 master_process off;
 user root;
 pid nginx.pid;
-events {{ worker_connections 1000; }}
+events {{ worker_connections 4000; }}
 http {{
     types {{ text/html html; text/javascript js; application/json json; }}
     default_type application/octet-stream;

@@ -5,9 +5,10 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::setup;
-use crate::shell::{Run, as_root, executable, target};
+use crate::shell::{Run, as_root, cargo, executable, target};
 
 const SRT: &str = "@anthropic-ai/sandbox-runtime@0.0.78";
+const NONO: &str = "nono-cli@0.81.0";
 
 pub fn run(arguments: &[String]) -> Result<()> {
     setup::install(&[setup::BUILD, setup::EXAMPLE, setup::BENCH])?;
@@ -16,8 +17,12 @@ pub fn run(arguments: &[String]) -> Result<()> {
         eprintln!("xtask: installing {SRT}");
         Command::new("npm")
             .args(["install", "--silent", "--ignore-scripts", SRT, "--prefix"])
-            .arg(peers)
+            .arg(&peers)
             .run()?;
+    }
+    if !peers.join("bin/nono").exists() {
+        eprintln!("xtask: building {NONO}, which takes about ten minutes");
+        cargo("install --quiet").arg(NONO).arg("--root").arg(&peers).run()?;
     }
     let bench = executable("build --release --bin egresswall --bin probe --bin bench", "bench")?;
     as_root(bench).args(arguments).run()

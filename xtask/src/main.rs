@@ -63,7 +63,7 @@ enum Task {
     Manifest,
     /// Measures egresswall beside no firewall and its peers
     Bench {
-        /// The rows to measure [default: all]
+        /// The rows to measure [default: all], and `--chart FILE` for an SVG of the main ones
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },

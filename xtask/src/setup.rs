@@ -68,6 +68,8 @@ pub const PACKAGE: Packages = &[("dpkg-dev", "dpkg-shlibdeps")];
 pub const BENCH: Packages = &[
     ("bubblewrap", "bwrap"),
     ("dnsperf", "dnsperf"),
+    ("fcgiwrap", "fcgiwrap"),
+    ("git", "git"),
     ("mitmproxy", "mitmdump"),
     ("nftables", "nft"),
     ("nodejs", "node"),

@@ -1,5 +1,9 @@
 //! Takes samples in turns, and prints medians and ratios.
 
+use std::sync::Mutex;
+
+static OUTCOMES: Mutex<Vec<Outcome>> = Mutex::new(Vec::new());
+
 /// What is asked of the first contender's figure, divided by another's.
 #[derive(Clone, Copy)]
 pub enum Target {
@@ -16,22 +20,46 @@ struct Contender<'a> {
 }
 
 pub struct Comparison<'a> {
-    title: &'a str,
-    unit: &'a str,
+    outcome: Outcome,
     contenders: Vec<Contender<'a>>,
+}
+
+#[derive(Default)]
+pub struct Outcome {
+    pub title: String,
+    pub unit: &'static str,
+    /// Its heading in the chart, if it belongs there.
+    pub headline: Option<&'static str>,
+    pub medians: Vec<(String, f64)>,
+    targets: usize,
+    misses: Vec<String>,
 }
 
 impl<'a> Comparison<'a> {
     /// Starts with the contender that the others are held against.
     pub fn new(
-        title: &'a str,
-        unit: &'a str,
+        title: &str,
+        unit: &'static str,
         name: &'a str,
         sample: impl FnMut() -> f64 + 'a,
     ) -> Self {
-        let contenders = Vec::new();
-        let comparison = Self { title, unit, contenders };
-        comparison.beside(name, Target::None, sample)
+        let outcome = Outcome { title: title.to_owned(), unit, ..Outcome::default() };
+        Self { outcome, contenders: Vec::new() }.beside(name, Target::None, sample)
+    }
+
+    /// The same work on each of several named cases, of which the first is the largest.
+    pub fn across<T>(
+        title: &str,
+        unit: &'static str,
+        cases: &'a [(&'a str, T)],
+        target: Target,
+        sample: impl Fn(&T) -> f64 + Copy + 'a,
+    ) -> Self {
+        let ((name, largest), others) = cases.split_first().expect("a case");
+        let first = Self::new(title, unit, name, move || sample(largest));
+        others
+            .iter()
+            .fold(first, |all, (name, case)| all.beside(name, target, move || sample(case)))
     }
 
     pub fn beside(
@@ -49,6 +77,12 @@ impl<'a> Comparison<'a> {
         self
     }
 
+    /// Gives it a place in the chart.
+    pub fn headline(mut self, heading: &'static str) -> Self {
+        self.outcome.headline = Some(heading);
+        self
+    }
+
     /// A machine's speed drifts, so each round samples everyone, in a new order, and a ratio is
     /// the median of the rounds' own ratios. A first round warms up, and is not counted.
     pub fn run(mut self, rounds: usize) {
@@ -62,37 +96,56 @@ impl<'a> Comparison<'a> {
                 contender.samples.extend((round > 0).then_some(sample));
             }
         }
-        self.print(rounds);
+        self.report(rounds);
     }
 
-    fn print(&self, rounds: usize) {
-        let (ours, unit) = (&self.contenders[0], self.unit);
-        println!("{} ({unit}, {rounds} rounds)", self.title);
+    fn report(self, rounds: usize) {
+        let (ours, mut outcome) = (&self.contenders[0], self.outcome);
+        println!("{} ({}, {rounds} rounds)", outcome.title, outcome.unit);
         println!("  {:<28}{:>10}{:>22}{:>8}", "", "median", "middle half", "ratio");
-        for (index, contender) in self.contenders.iter().enumerate() {
-            let [low, middle, high] = quartiles(&contender.samples).map(figure);
-            let spread = format!("{low} to {high}");
-            print!("  {:<28}{middle:>10}{spread:>22}", contender.name);
+        for (index, Contender { name, target, samples, .. }) in self.contenders.iter().enumerate() {
+            let [low, middle, high] = quartiles(samples).map(figure);
+            print!("  {name:<28}{middle:>10}{:>22}", format!("{low} to {high}"));
+            outcome.medians.push((name.to_string(), median(samples.iter().copied())));
             if index > 0 {
-                let pairs = ours.samples.iter().zip(&contender.samples);
-                let ratio = median(pairs.map(|(ours, theirs)| ours / theirs));
-                print!("{:>8}{}", figure(ratio), contender.target.judge(ratio));
+                let ratio = median(ours.samples.iter().zip(samples).map(|(a, b)| a / b));
+                print!("{:>8}", figure(ratio));
+                if let Some((wanted, is_met)) = target.judge(ratio) {
+                    print!("  target {wanted}: {}", if is_met { "met" } else { "MISSED" });
+                    let miss = format!("{}× {name}, and should be {wanted}", figure(ratio));
+                    outcome.misses.extend((!is_met).then_some(miss));
+                    outcome.targets += 1;
+                }
             }
             println!();
         }
         println!();
+        OUTCOMES.lock().unwrap().push(outcome);
     }
 }
 
 impl Target {
-    fn judge(self, ratio: f64) -> String {
-        let (words, bound, met) = match self {
-            Self::None => return String::new(),
-            Self::AtMost(bound) => ("at most", bound, ratio <= bound),
-            Self::AtLeast(bound) => ("at least", bound, ratio >= bound),
-        };
-        let outcome = if met { "met" } else { "MISSED" };
-        format!("  target {words} {}: {outcome}", figure(bound))
+    /// The target in words, and whether it is met.
+    fn judge(self, ratio: f64) -> Option<(String, bool)> {
+        match self {
+            Self::None => None,
+            Self::AtMost(bound) => Some((format!("at most {}", figure(bound)), ratio <= bound)),
+            Self::AtLeast(bound) => Some((format!("at least {}", figure(bound)), ratio >= bound)),
+        }
+    }
+}
+
+/// Takes the outcomes of the comparisons that have run.
+pub fn outcomes() -> Vec<Outcome> {
+    std::mem::take(&mut OUTCOMES.lock().unwrap())
+}
+
+pub fn print_misses(outcomes: &[Outcome]) {
+    let targets: usize = outcomes.iter().map(|outcome| outcome.targets).sum();
+    let missed: usize = outcomes.iter().map(|outcome| outcome.misses.len()).sum();
+    println!("Targets missed: {missed} of {targets}");
+    for Outcome { title, misses, .. } in outcomes {
+        misses.iter().for_each(|miss| println!("  {title}: {miss}"));
     }
 }
 
@@ -107,7 +160,7 @@ fn quartiles(values: &[f64]) -> [f64; 3] {
 }
 
 /// Three significant digits, or the whole part if that is longer.
-fn figure(value: f64) -> String {
+pub fn figure(value: f64) -> String {
     let decimals = (2.0 - value.abs().log10().floor()).clamp(0.0, 4.0) as usize;
     format!("{value:.decimals$}")
 }

@@ -1,71 +1,54 @@
 //! Measures egresswall beside no firewall and its peers, in one lab and one run.
 
-mod ask;
+mod chart;
+mod clients;
 mod compare;
-mod connection;
-mod dns;
-mod download;
-mod hook;
-mod load;
-mod memory;
-mod nftables;
 mod peers;
-mod policy;
-mod refusal;
-mod report;
-mod requests;
-mod start;
-mod tls;
-mod tree;
+mod rig;
+mod rows;
 
 use std::process::ExitCode;
+use std::time::Instant;
 
-/// Each row's name, and the function that measures it and prints the result.
-const ROWS: &[(&str, fn())] = &[
-    ("connection", connection::row),
-    ("tls", tls::row),
-    ("download", download::row),
-    ("refusal", refusal::row),
-    ("dns", dns::row),
-    ("nftables", nftables::row),
-    ("start", start::row),
-    ("memory", memory::row),
-    ("tree", tree::row),
-    ("hook", hook::row),
-    ("report", report::row),
-    ("requests", requests::row),
-    ("policy", policy::row),
-];
+use rustix::process::{Resource, getrlimit, setrlimit};
+
+use crate::rows::ROWS;
 
 fn main() -> ExitCode {
-    let arguments: Vec<String> = std::env::args().skip(1).collect();
-    if arguments.first().is_some_and(|first| first == "time") {
-        load::time(&arguments[1..]);
-        return ExitCode::SUCCESS;
-    }
-    if arguments.first().is_some_and(|first| first == "load") {
-        load::main(&arguments[1..]);
-        return ExitCode::SUCCESS;
-    }
-    if arguments.first().is_some_and(|first| first == "ask") {
-        ask::main(&arguments[1..]);
-        return ExitCode::SUCCESS;
-    }
-    if let [first, mode] = &arguments[..]
-        && first == "requests-load"
+    let mut arguments: Vec<String> = std::env::args().skip(1).collect();
+    if let [first, name, rest @ ..] = &arguments[..]
+        && first == "client"
     {
-        requests::load(mode);
+        clients::run(name, rest);
         return ExitCode::SUCCESS;
     }
+    let flag = arguments.windows(2).position(|pair| pair[0] == "--chart");
+    let chart = flag.and_then(|at| arguments.drain(at..at + 2).next_back());
     let names: Vec<_> = ROWS.iter().map(|(name, _)| *name).collect();
     if !arguments.iter().all(|it| names.contains(&it.as_str())) {
-        eprintln!("usage: cargo xtask bench [{}]...", names.join(" | "));
+        eprintln!("usage: cargo xtask bench [--chart FILE] [{}]...", names.join(" | "));
         return ExitCode::FAILURE;
     }
+
+    // The servers and proxies inherit it, and hold a socket or two for each parallel client.
+    let mut descriptors = getrlimit(Resource::Nofile);
+    descriptors.current = descriptors.maximum;
+    setrlimit(Resource::Nofile, descriptors).expect("raise the limit on descriptors");
+
     for (name, row) in ROWS {
         if arguments.is_empty() || arguments.iter().any(|argument| argument == name) {
+            let start = Instant::now();
             row();
+            println!("(`{name}` took {} s)\n", start.elapsed().as_secs());
         }
+    }
+    let outcomes = compare::outcomes();
+    compare::print_misses(&outcomes);
+    if let Some(path) = chart
+        && let Err(error) = chart::write(&path, &outcomes)
+    {
+        eprintln!("cannot write {path}: {error}");
+        return ExitCode::FAILURE;
     }
     ExitCode::SUCCESS
 }

@@ -3,31 +3,14 @@
 use std::env;
 use std::net::TcpStream;
 
-use lab::{BIN, Cmd, Lab, Probe, Process};
+use lab::{Lab, Probe, Process};
 
+/// Anthropic's sandbox-runtime, ready for the words of a command.
 pub const SRT: &str = "/srv/peers/node_modules/.bin/srt --settings /srv/srt.json";
+/// The same for nono, which also has to be shown the lab's programs.
+pub const NONO: &str = "env NONO_NO_UPDATE_CHECK=1 /srv/peers/bin/nono run --silent \
+                        --allow-cwd --read /srv/bin --allow-domain ok.example.com --";
 pub const SQUID: &str = "127.0.0.1:3128";
-
-/// A lab whose commands include this program.
-pub fn lab() -> Lab {
-    let lab = Lab::new();
-    let this = env::current_exe().expect("find this program");
-    lab.share(this, format!("{BIN}/bench"));
-    // Without these, a run would soon measure the search for a free port.
-    for machine in [&lab.client, &lab.internet] {
-        machine.sysctl("ipv4/tcp_max_tw_buckets", "0");
-    }
-    lab
-}
-
-/// Runs a script that must succeed, and gives the numbers that it printed.
-#[track_caller]
-pub fn numbers(probe: &Probe, script: impl Into<String>) -> Vec<f64> {
-    let (status, output) = probe.sh(script);
-    assert_eq!(status, 0, "{output}");
-    let number = |word: &str| word.parse().unwrap_or_else(|_| panic!("{output}"));
-    output.split_whitespace().map(number).collect()
-}
 
 /// Squid on the client at [`SQUID`], with no cache and no log.
 pub fn squid(lab: &Lab) -> Process {
@@ -48,14 +31,17 @@ pub fn squid_with(lab: &Lab, rules: &str) -> Process {
     squid.spawn().until(|| lab.client.enter(is_up))
 }
 
-/// Anthropic's sandbox-runtime, ready for the words of a command.
-pub fn srt(lab: &Lab) -> Cmd {
-    install_srt(lab);
-    lab.command("env").words(SRT)
+/// A probe inside [`SRT`] or [`NONO`].
+pub fn probe(lab: &Lab, peer: &str) -> Probe {
+    install(lab);
+    let probe = Probe::start(lab.command("env").words(peer).arg("probe"));
+    let (status, output) = probe.sh("curl -fsS --max-time 10 https://other.example.com");
+    assert!(matches!(status, 22 | 56), "`{peer}` should refuse an unlisted name: {output}");
+    probe
 }
 
-/// Makes [`SRT`] work, from the copy that `cargo xtask bench` installs.
-pub fn install_srt(lab: &Lab) {
+/// Makes [`SRT`] and [`NONO`] work, from the copies that `cargo xtask bench` installs.
+pub fn install(lab: &Lab) {
     const SETTINGS: &str = r#"{
         "network": {"allowedDomains": ["ok.example.com"], "deniedDomains": []},
         "filesystem": {"denyRead": [], "allowWrite": ["."], "denyWrite": []}

@@ -1,23 +1,15 @@
 //! Memory at rest. What the kernel holds for any of them is not counted.
 
-use std::fs;
-
-use lab::{Lab, Probe};
+use lab::{Lab, Probe, kilobytes};
 
 use crate::compare::{Comparison, Target};
-use crate::peers;
+use crate::peers::{self, SRT};
+use crate::rig;
 
 const SANDBOXES: usize = 200;
 
-/// A field of a process's `smaps_rollup`, in KB.
-fn kilobytes(pid: u32, field: &str) -> f64 {
-    let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).expect("read its memory");
-    let line = rollup.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
-    line.expect("the field").trim().trim_end_matches(" kB").parse().expect("a number")
-}
-
 fn resident(pid: u32) -> f64 {
-    kilobytes(pid, "Rss") / 1024.0
+    kilobytes(pid, "Rss") as f64 / 1024.0
 }
 
 fn sandbox(lab: &Lab) -> Probe {
@@ -27,9 +19,9 @@ fn sandbox(lab: &Lab) -> Probe {
 }
 
 pub fn row() {
-    let lab = peers::lab();
+    let lab = rig::lab();
     let squid = peers::squid(&lab);
-    let srt = Probe::start(peers::srt(&lab).arg("probe"));
+    let srt = peers::probe(&lab, SRT);
     let alone = sandbox(&lab);
     let engine = *lab.engines().last().expect("a private engine");
     let daemon = lab.daemon("");
@@ -44,10 +36,10 @@ pub fn row() {
     drop(alone);
 
     let _first = sandbox(&lab);
-    let before = kilobytes(daemon, "Rss");
+    let before = resident(daemon);
     let sandboxes: Vec<_> = (0..SANDBOXES).map(|_| sandbox(&lab)).collect();
-    let each = || (kilobytes(daemon, "Rss") - before) / SANDBOXES as f64;
-    let launcher = || kilobytes(sandboxes[0].pid(), "Pss");
+    let each = || (resident(daemon) - before) * 1024.0 / SANDBOXES as f64;
+    let launcher = || kilobytes(sandboxes[0].pid(), "Pss") as f64;
     Comparison::new("Memory for each further sandbox", "KB", "in the daemon", each)
         .beside("the budget", Target::AtMost(1.0), || 100.0)
         .beside("its own `run` process", Target::None, launcher)

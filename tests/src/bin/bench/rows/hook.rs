@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::compare::{Comparison, Target};
-use crate::peers::{self, numbers};
+use crate::rig::{self, numbers};
 
 const POLICY: &str = r#"
 presets = ["claude-code", "github", "npm"]
@@ -14,7 +14,7 @@ commands.deny = ["rm *", "git push *"]
 "#;
 
 pub fn row() {
-    let lab = peers::lab();
+    let lab = rig::lab();
     lab.write("empty.js", "");
     let sandbox = lab.sandbox(lab.policy(POLICY));
     // The engine spaces a sandbox's messages out, and no agent calls its hook in a tight loop.

@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use lab::{Lab, Probe, Process, RESOLVER};
 
 use crate::compare::{Comparison, Target};
-use crate::peers;
+use crate::rig;
 
 pub const DOMAIN: &str = "bench.example.com";
 const DNSMASQ: &str = "127.0.0.1";
@@ -16,63 +16,74 @@ const CACHED_PASSES: u32 = 50;
 
 /// A lab whose upstream knows every name under [`DOMAIN`].
 pub fn lab() -> Lab {
-    let lab = peers::lab();
+    let lab = rig::lab();
     // Upstream makes the address from the name, so each new name brings a new one.
     let config = format!("synth-domain={DOMAIN},2001:db8:2::/64\nlocal-ttl=3600");
     lab.edit_dns(|old| old.replace("log-queries", "").replace("local-ttl=60", &config));
     lab
 }
 
-pub fn write_names(lab: &Lab, batch: u32, count: u32) {
-    let lines = (0..count).map(|n| format!("2001-db8-2--{batch:x}-{n:x}.{DOMAIN} AAAA\n"));
-    lab.write("/srv/names", lines.collect::<String>());
+pub fn upstream() -> String {
+    RESOLVER.v4().to_string()
 }
 
-/// The rate of [`dnsmasq`] on the names that were last written, which have to be new to it.
-pub fn by_dnsmasq(lab: &Lab, probe: &Probe) -> f64 {
-    lab.client.nft("flush set inet bench pins");
-    let rate = rate(probe, DNSMASQ, 1);
-    let set = lab.client.sh("nft list set inet bench pins").succeeds().stdout;
-    assert_eq!(set.matches("2001:db8:").count(), FRESH_NAMES as usize);
-    rate
+/// The list of names that a lab's clients ask for.
+pub struct Names<'a> {
+    lab: &'a Lab,
+    batch: Cell<u32>,
+}
+
+impl<'a> Names<'a> {
+    pub fn new(lab: &'a Lab) -> Self {
+        Self { lab, batch: Cell::new(0) }
+    }
+
+    /// Replaces them with names that nobody has asked for.
+    pub fn renew(&self, count: u32) {
+        let batch = self.batch.replace(self.batch.get() + 1);
+        let lines = (0..count).map(|n| format!("2001-db8-2--{batch:x}-{n:x}.{DOMAIN} AAAA\n"));
+        self.lab.write("/srv/names", lines.collect::<String>());
+    }
 }
 
 pub fn row() {
     let lab = lab();
     let _dnsmasq = dnsmasq(&lab);
     let (sandbox, outside) = (lab.sandbox(format!("--allow *.{DOMAIN}")), lab.probe());
-    let upstream = RESOLVER.v4().to_string();
+    let (names, upstream) = (Names::new(&lab), upstream());
 
-    let batch = Cell::new(0);
-    let write_names = |count| write_names(&lab, batch.replace(batch.get() + 1), count);
-    let fresh = |probe, server| {
-        write_names(FRESH_NAMES);
-        rate(probe, server, 1)
-    };
-    let by_dnsmasq = || {
-        write_names(FRESH_NAMES);
-        by_dnsmasq(&lab, &outside)
+    let fresh = |probe| {
+        names.renew(FRESH_NAMES);
+        rate(probe, &upstream, 1)
     };
     let title = "Uncached lookups, each pinned";
-    Comparison::new(title, "a second", "egresswall", || fresh(&sandbox, &upstream))
-        .beside("dnsmasq with nftset", Target::AtLeast(3.0), by_dnsmasq)
-        .beside("no firewall", Target::None, || fresh(&outside, &upstream))
+    Comparison::new(title, "a second", "egresswall", || fresh(&sandbox))
+        .beside("no firewall", Target::None, || fresh(&outside))
+        .beside("dnsmasq with nftset", Target::AtLeast(3.0), || by_dnsmasq(&names, &outside))
+        .headline("Uncached lookups")
         .run(7);
 
-    write_names(CACHED_NAMES);
-    let cached = |probe, server| rate(probe, server, CACHED_PASSES);
-    Comparison::new("Cached lookups", "a second", "egresswall", || cached(&sandbox, &upstream))
-        .beside("dnsmasq", Target::AtLeast(1.2), || cached(&outside, DNSMASQ))
+    names.renew(CACHED_NAMES);
+    for (title, rate) in [
+        ("Cached lookups", rate as fn(&Probe, &str, u32) -> f64),
+        ("Cached lookups, from a client that batches", batched),
+    ] {
+        Comparison::new(title, "a second", "egresswall", || {
+            rate(&sandbox, &upstream, CACHED_PASSES)
+        })
+        .beside("dnsmasq", Target::AtLeast(1.2), || rate(&outside, DNSMASQ, CACHED_PASSES))
         .run(11);
+    }
+}
 
-    let batched = |probe, server: &str| {
-        peers::numbers(probe, format!("bench ask /srv/names {server} {CACHED_PASSES}"))[0]
-    };
-    Comparison::new("Cached lookups, from a client that batches", "a second", "egresswall", || {
-        batched(&sandbox, &upstream)
-    })
-    .beside("dnsmasq", Target::AtLeast(1.2), || batched(&outside, DNSMASQ))
-    .run(11);
+/// The rate of [`dnsmasq`] on new names.
+pub fn by_dnsmasq(names: &Names<'_>, probe: &Probe) -> f64 {
+    names.renew(FRESH_NAMES);
+    names.lab.client.nft("flush set inet bench pins");
+    let rate = rate(probe, DNSMASQ, 1);
+    let set = names.lab.client.sh("nft list set inet bench pins").succeeds().stdout;
+    assert_eq!(set.matches("2001:db8:").count(), FRESH_NAMES as usize);
+    rate
 }
 
 pub fn dnsmasq(lab: &Lab) -> Process {
@@ -98,4 +109,9 @@ pub fn rate(probe: &Probe, server: &str, passes: u32) -> f64 {
     let is_whole = field("Response codes:").starts_with(&["NOERROR", field("Queries sent:")[0]]);
     assert!(status == 0 && is_whole, "{output}");
     field("Queries per second:")[0].parse().expect("a rate")
+}
+
+/// The same, by a client that costs less than dnsperf.
+pub fn batched(probe: &Probe, server: &str, passes: u32) -> f64 {
+    rig::client(probe, format!("lookups /srv/names {server} {passes}"))
 }

@@ -3,7 +3,8 @@
 use lab::Probe;
 
 use crate::compare::{Comparison, Target, median};
-use crate::peers::{self, SQUID, numbers};
+use crate::peers::{self, NONO, SQUID, SRT};
+use crate::rig::{self, numbers};
 
 fn time(probe: &Probe, options: &str) -> f64 {
     let curl = format!(
@@ -14,16 +15,18 @@ fn time(probe: &Probe, options: &str) -> f64 {
 }
 
 pub fn row() {
-    let lab = peers::lab();
+    let lab = rig::lab();
     let (_web, _squid) = (lab.web(), peers::squid(&lab));
     let (sandbox, outside) = (lab.sandbox("--allow ok.example.com"), lab.probe());
-    let srt = Probe::start(peers::srt(&lab).arg("probe"));
+    let [nono, srt] = [NONO, SRT].map(|peer| peers::probe(&lab, peer));
     let proxy = format!("--proxy {SQUID}");
 
     let title = "New TLS connection and a request";
     Comparison::new(title, "ms", "egresswall", || time(&sandbox, ""))
         .beside("no firewall", Target::AtMost(1.05), || time(&outside, ""))
         .beside("Squid", Target::None, || time(&outside, &proxy))
+        .beside("nono", Target::None, || time(&nono, ""))
         .beside("srt", Target::None, || time(&srt, ""))
+        .headline(title)
         .run(31);
 }

@@ -1,4 +1,4 @@
-//! `bench ask`: a DNS client that sends and receives in batches. dnsperf spends more on a cached
+//! A DNS client that sends and receives in batches. dnsperf spends more on a cached
 //! lookup than a server does, so on a small machine it mostly measures itself.
 
 use std::io::{IoSlice, IoSliceMut};
@@ -11,15 +11,15 @@ use nix::sys::socket::{MsgFlags, MultiHeaders, recvmmsg, sendmmsg};
 const UNDER_WAY: usize = 100;
 const BATCH: usize = 25;
 
-/// Takes `FILE SERVER PASSES`, asks for the IPv6 address of the first word of each line, and prints
-/// the lookups a second. Each must get one answer.
-pub fn main(arguments: &[String]) {
-    let names = std::fs::read_to_string(&arguments[0]).expect("read the names");
+/// Asks for the IPv6 address of the first word of each line, and gives the lookups a second. Each
+/// must get one answer.
+pub fn rate(file: &str, server: &str, passes: usize) -> f64 {
+    let names = std::fs::read_to_string(file).expect("read the names");
     let queries: Vec<_> =
         names.lines().filter_map(|line| line.split(' ').next()).map(query).collect();
-    let total = queries.len() * arguments[2].parse::<usize>().expect("a number of passes");
+    let total = queries.len() * passes;
     let socket = UdpSocket::bind("0.0.0.0:0").expect("bind");
-    socket.connect((arguments[1].as_str(), 53)).expect("connect");
+    socket.connect((server, 53)).expect("connect");
     socket.set_read_timeout(Some(Duration::from_secs(5))).expect("set a time limit");
     let fd = socket.as_raw_fd();
     let [mut sending, mut receiving] =
@@ -41,7 +41,7 @@ pub fn main(arguments: &[String]) {
         assert!(buffers[..count].iter().all(|reply| reply[3] & 15 == 0 && reply[7] == 1));
         answered += count;
     }
-    println!("{}", total as f64 / start.elapsed().as_secs_f64());
+    total as f64 / start.elapsed().as_secs_f64()
 }
 
 fn query(name: &str) -> Vec<u8> {

@@ -1,0 +1,30 @@
+//! The back end for dev containers. It guards a whole lab, so its peers have a second one.
+
+use super::dns::{self, DOMAIN, FRESH_NAMES, Names};
+use crate::compare::{Comparison, Target};
+use crate::peers::{self, SQUID, SRT};
+use crate::rig::{Large, PLAIN};
+
+pub fn row() {
+    let (guarded, open) = (dns::lab(), dns::lab());
+    let [(_web, large), _same] = [&guarded, &open].map(|it| (it.web(), Large::plain(it, 1 << 30)));
+    let daemon = guarded.daemon_without_bpf();
+    daemon.attach_namespace(&[&format!("*.{DOMAIN}"), PLAIN]);
+    let (inside, outside) = (guarded.probe(), open.probe());
+
+    let (_squid, proxy) = (peers::squid(&open), format!("--proxy {SQUID}"));
+    let srt = peers::probe(&open, SRT);
+    let title = "1 GiB download, on nftables alone";
+    Comparison::new(title, "GB/s", "egresswall", || large.speed(&inside, ""))
+        .beside("Squid", Target::AtLeast(1.0), || large.speed(&outside, &proxy))
+        .beside("srt", Target::AtLeast(3.0), || large.speed(&srt, ""))
+        .run(7);
+
+    let (_dnsmasq, names) = (dns::dnsmasq(&open), [&guarded, &open].map(Names::new));
+    Comparison::new("Uncached lookups, on nftables alone", "a second", "egresswall", || {
+        names[0].renew(FRESH_NAMES);
+        dns::rate(&inside, &dns::upstream(), 1)
+    })
+    .beside("dnsmasq with nftset", Target::AtLeast(2.0), || dns::by_dnsmasq(&names[1], &outside))
+    .run(7);
+}
