@@ -162,11 +162,15 @@ spec:
   selector:
     matchLabels: { app.kubernetes.io/name: egresswall, app.kubernetes.io/component: egresswall-node }
   updateStrategy:
-    rollingUpdate: { maxUnavailable: 10% }
+    # The new pod starts beside the old one, and takes over from it.
+    rollingUpdate: { maxSurge: 10%, maxUnavailable: 0 }
   template:
     metadata:
       labels: { app.kubernetes.io/name: egresswall, app.kubernetes.io/component: egresswall-node }
+      # Not a container port, which two pods on the host's network could not both have.
+      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "9464" }
     spec:
+      terminationGracePeriodSeconds: 86400
       serviceAccountName: egresswall-node
       priorityClassName: system-node-critical
       imagePullSecrets: []
@@ -185,6 +189,7 @@ spec:
             - kubernetes
             - node
             - --node=$(NODE_NAME)
+            - --generation=$(GENERATION)
             - --namespace=egresswall
             - --exempt=kube-system
             - --cni-bin=/opt/cni/bin
@@ -192,9 +197,9 @@ spec:
             - --cgroup-root=/
             - --metrics-address=$(NODE_ADDRESS)
             - --metrics-port=9464
-          ports: [{ name: metrics, containerPort: 9464 }]
           env:
             - { name: NODE_NAME, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
+            - { name: GENERATION, valueFrom: { fieldRef: { fieldPath: "metadata.labels['pod-template-generation']" } } }
             - { name: NODE_ADDRESS, valueFrom: { fieldRef: { fieldPath: status.hostIP } } }
           readinessProbe:
             exec: { command: [egresswall, kubernetes, ready] }
@@ -237,7 +242,7 @@ spec:
 
 ---
 # Source: egresswall/templates/controller.yaml
-# It only reports. Enforcement goes on without it.
+# It writes each policy's status, and opens new nodes to pods. Enforcement goes on without it.
 apiVersion: apps/v1
 kind: Deployment
 metadata: { name: egresswall-controller, namespace: egresswall }
@@ -251,6 +256,7 @@ spec:
       labels: { app.kubernetes.io/name: egresswall, app.kubernetes.io/component: egresswall-controller }
     spec:
       serviceAccountName: egresswall-controller
+      priorityClassName: system-cluster-critical
       imagePullSecrets: []
       nodeSelector: { kubernetes.io/os: linux }
       tolerations: [{ key: egresswall.dev/not-ready, operator: Exists }]
@@ -300,14 +306,19 @@ spec:
   variables:
     - name: labels
       expression: object.metadata.?labels.orValue({})
+    # After an invalid edit, the nodes go on with the last valid one.
+    - name: specs
+      expression: "[dyn(params.spec)] + (params.?status.?lastValid.hasValue() ? [dyn(params.status.lastValid.spec)] : [])"
     - name: selected
       expression: >-
-        (!has(params.spec.podSelector.matchLabels) || params.spec.podSelector.matchLabels.all(key,
-          key in variables.labels && variables.labels[key] == params.spec.podSelector.matchLabels[key]))
-        && params.spec.podSelector.?matchExpressions.orValue([]).all(term,
-          (term.key in variables.labels && (term.operator in ['Exists', 'DoesNotExist']
-            || variables.labels[term.key] in term.?values.orValue([])))
-          == (term.operator in ['In', 'Exists']))
+        variables.specs.exists(spec, spec.?mode.orValue('') != 'audit'
+          && spec.podSelector.all(key, key in ['matchLabels', 'matchExpressions'])
+          && (!has(spec.podSelector.matchLabels) || spec.podSelector.matchLabels.all(key,
+            key in variables.labels && variables.labels[key] == spec.podSelector.matchLabels[key]))
+          && spec.podSelector.?matchExpressions.orValue([]).all(term,
+            (term.key in variables.labels && (term.operator in ['Exists', 'DoesNotExist']
+              || variables.labels[term.key] in term.?values.orValue([])))
+            == (term.operator in ['In', 'Exists'])))
     - name: containers
       expression: >-
         dyn(object.spec.containers) + dyn(object.spec).?initContainers.orValue([])
@@ -326,11 +337,11 @@ spec:
     - expression: >-
         !variables.selected || variables.containers.all(container,
           !container.?securityContext.?privileged.orValue(false)
-          && !container.?securityContext.?capabilities.?add.orValue([]).exists(name,
-            name.matches('(?i)^(CAP_)?(ALL|NET_ADMIN|NET_RAW|SYS_MODULE|SYS_RAWIO|SYS_PTRACE|SYS_ADMIN|BPF)$')))
+          && container.?securityContext.?capabilities.?add.orValue([]).all(name, name.matches(
+            '(?i)^(CAP_)?(AUDIT_WRITE|CHOWN|DAC_OVERRIDE|FOWNER|FSETID|KILL|MKNOD|NET_BIND_SERVICE|SETFCAP|SETGID|SETPCAP|SETUID|SYS_CHROOT|IPC_LOCK|SYS_NICE|SYS_RESOURCE)$')))
       message: >-
-        An EgressPolicy selects this pod, so no container can be privileged or add NET_ADMIN, NET_RAW,
-        SYS_MODULE, SYS_RAWIO, SYS_PTRACE, SYS_ADMIN or BPF.
+        An EgressPolicy selects this pod, so no container can be privileged, or add a capability beyond
+        Pod Security's baseline, IPC_LOCK, SYS_NICE and SYS_RESOURCE.
     - expression: >-
         !variables.selected || variables.containers.all(container,
           container.?securityContext.?capabilities.?drop.orValue([]).exists(name, name.matches('(?i)^(ALL|NET_RAW)$')))
@@ -357,6 +368,47 @@ spec:
       message: egresswall may change only the status of pods on its own node.
 ---
 # Source: egresswall/templates/admission.yaml
+# Nor can RBAC tie an account to one taint.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: { name: egresswall-controller }
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - { apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes] }
+  matchConditions:
+    - name: ours
+      expression: request.userInfo.username == 'system:serviceaccount:egresswall:egresswall-controller'
+  validations:
+    - expression: >-
+        object.?spec.?taints.orValue([])
+          == oldObject.?spec.?taints.orValue([]).filter(taint, taint.key != 'egresswall.dev/not-ready')
+        && object.?spec.?unschedulable == oldObject.?spec.?unschedulable
+        && object.metadata.?labels == oldObject.metadata.?labels
+        && object.metadata.?annotations == oldObject.metadata.?annotations
+        && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+        && object.metadata.?finalizers == oldObject.metadata.?finalizers
+      message: egresswall may only remove its own taint from a node.
+---
+# Source: egresswall/templates/admission.yaml
+# The annotation says which cgroup a static pod has, so a false one would claim another pod's.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: { name: egresswall-static-pods }
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - { apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods] }
+  validations:
+    - expression: >-
+        !('kubernetes.io/config.mirror' in object.metadata.?annotations.orValue({}))
+        || request.userInfo.username.startsWith('system:node:')
+      message: Only a node may make a pod with the annotation kubernetes.io/config.mirror.
+
+---
+# Source: egresswall/templates/admission.yaml
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata: { name: egresswall }
@@ -370,6 +422,16 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata: { name: egresswall-node }
-spec:
-  policyName: egresswall-node
-  validationActions: [Deny]
+spec: { policyName: egresswall-node, validationActions: [Deny] }
+---
+# Source: egresswall/templates/admission.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: { name: egresswall-controller }
+spec: { policyName: egresswall-controller, validationActions: [Deny] }
+---
+# Source: egresswall/templates/admission.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: { name: egresswall-static-pods }
+spec: { policyName: egresswall-static-pods, validationActions: [Deny] }

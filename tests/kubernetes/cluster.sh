@@ -38,7 +38,8 @@ http { server {
     listen 80; listen 443 ssl;
     ssl_certificate /srv/web.crt; ssl_certificate_key /srv/web.key;
     access_log /srv/access.log;
-    return 200 "hello from $host\n";
+    location / { return 200 "hello from $host\n"; }
+    location /stream { proxy_pass http://127.0.0.1:8000; proxy_buffering off; proxy_read_timeout 1h; }
 } }
 END
     local there='ip netns exec internet'
@@ -47,6 +48,17 @@ END
         --local=/example.com/ --host-record=ok.example.com,$OK --host-record=other.example.com,$OTHER \
         --host-record=second.example.com,198.51.100.12
     serve echo $there busybox nc -ll -p 7 -e cat
+    serve_stream $there
+}
+
+# One HTTP response that goes on until /srv/stop exists, and has a proper end.
+serve_stream() {
+    cat > stream.sh <<'END'
+printf 'HTTP/1.0 200 OK\r\n\r\n'
+until [ -e /srv/stop ]; do echo beat || exit; sleep 1; done
+echo last
+END
+    serve stream "$@" busybox nc -ll -p 8000 -e sh /srv/stream.sh
 }
 
 start_api_server() {
@@ -56,6 +68,7 @@ start_api_server() {
         --service-account-issuer=https://kubernetes.default.svc --service-account-key-file=/srv/api.crt \
         --service-account-signing-key-file=/srv/api.key --enable-priority-and-fairness=false \
         --disable-admission-plugins=TaintNodesByCondition --kubelet-preferred-address-types=InternalIP \
+        --feature-gates=MutatingAdmissionPolicy=true --runtime-config=admissionregistration.k8s.io/v1beta1=true \
         --audit-policy-file=/srv/audit.yaml --audit-log-path=/srv/audit.log
     PATIENCE=600 eventually ready=200 curl -s -o /dev/null -w 'ready=%{http_code}' -H 'Authorization: Bearer admin' \
         http://127.0.0.1:8001/readyz

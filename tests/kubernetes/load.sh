@@ -1,11 +1,11 @@
 # `cargo xtask e2e kubernetes-load`: what 250 pods cost a node and the API server. Emulation would
 # swamp the times, so this runs in a lab, with a real control plane and no kubelet. For each pod it
-# does what kubelet and the runtime would: a cgroup, a network namespace and a CNI call.
+# does what kubelet and the runtime would: a cgroup, a network namespace and a CNI call. It also times an update.
 set -eu
 [ $$ = 1 ] || { echo "This runs only in a lab." >&2; exit 1; }
-for part in helpers cluster; do source "$SOURCE/tests/kubernetes/$part.sh"; done
+for part in helpers cluster steps; do source "$SOURCE/tests/kubernetes/$part.sh"; done
 serve() { "${@:2}" > /srv/$1.out 2>&1 & }
-trap '[ $? = 0 ] || tail -n 20 /srv/node.out' EXIT
+trap '[ $? = 0 ] || tail -n 20 /srv/node*.out' EXIT
 
 cd /srv
 NODE=$(ip -4 -j address show eth0 | jq -r '.[0].addr_info[0].local')
@@ -22,7 +22,7 @@ eventually '"uid"' api POST "$PODS?dryRun=All" "$(pod_spec trial one)"
 # part NAME ARGUMENT…: starts one, with its own account's token.
 part() {
     local token=$(kubectl -n egresswall create token egresswall-$1 --bound-object-kind Node --bound-object-name node)
-    serve $1 env KUBERNETES_SERVICE_HOST=$NODE KUBERNETES_SERVICE_PORT=6443 unshare --mount sh -ec '
+    serve $1${GENERATION:-} env KUBERNETES_SERVICE_HOST=$NODE KUBERNETES_SERVICE_PORT=6443 unshare --mount sh -ec '
         cd /run/secrets/kubernetes.io/serviceaccount; mount -t tmpfs tmpfs .; cd "$PWD"
         cp /srv/ca.crt .; printf egresswall > namespace; printf "$0" > token
         exec /srv/image/egresswall/egresswall kubernetes "$@" --namespace egresswall' "$token" "$@"
@@ -32,7 +32,8 @@ part controller
 controller=$!
 part node --node node
 node=$!
-eventually is-ready sh -c 'image/egresswall/egresswall kubernetes ready && echo is-ready'
+is_ready() { nsenter --mount -t $1 /srv/image/egresswall/egresswall kubernetes ready && echo is-ready; }
+eventually is-ready is_ready $node
 
 ours=$(jq -c '.plugins[-1] + {cniVersion, name, prevResult: {}}' /etc/cni/net.d/00-egresswall.conflist)
 bridge=$(jq -c '.plugins[0] + {cniVersion, name}' /etc/cni/net.d/10-pods.conflist)
@@ -84,9 +85,52 @@ eventually count=250. guarded 2
 eventually 'True Enforced: Generation 2' condition $POLICIES/one Enforced
 echo "An edit, until its status says so: $((SECONDS - start)) s"; requests
 
+# A rolling update, with a response under way through the relay, and requests that each look a name up.
+in_pod() { (echo $BASHPID > /sys/fs/cgroup/kubepods/besteffort/pod$uid/cgroup.procs; exec ip netns exec $name "$@"); }
+web=http://web.agents.svc.cluster.local
+create /api/v1/namespaces/agents/services '{apiVersion: v1, kind: Service, metadata: {name: web}, spec: {clusterIP: None}}'
+create /apis/discovery.k8s.io/v1/namespaces/agents/endpointslices "{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice,
+    metadata: {name: web, labels: {kubernetes.io/service-name: web}}, addressType: IPv4, ports: [{port: 80}], endpoints: [{addresses: [$NODE]}]}"
+change $POLICIES/one "{\"spec\": {\"network\": {\"allow\": [\"$web\", \"$web:8000\"]}}}"
+serve_stream
+echo "pid /run/web.pid; error_log /dev/null; events {} http { access_log off; server { return 204; } }" > web.conf
+nginx -c /srv/web.conf
+eventually beat in_pod curl -sSN -m 1 $web:8000
+update() {
+    local old=$node
+    in_pod curl -sSN $web:8000 > streamed 2>&1 &
+    eventually beat cat streamed
+    (until [ -e updated ]; do in_pod curl -sS -w '%{time_total} %{http_code}\n' $web || true; done > requested 2>&1) &
+    local requests=$!
+    GENERATION=$1 part node --node node --generation $1
+    node=$!
+    eventually is-ready is_ready $node
+    has 'another pod' "$(is_ready $old 2>&1)"
+    kill $old
+    touch updated; wait $requests; rm updated
+    equal 204 "$(cut -d ' ' -f 2- requested | sort -u)"
+    echo "An update: the slowest of $(wc -l < requested) requests took $(sort -n requested | tail -n 1 | cut -d ' ' -f 1) s"
+    kill -0 $old
+    retired=$old
+}
+update 1
+touch stop
+wait $retired
+equal last "$(tail -n 1 streamed)"
+rm stop
+# What the old engine still carries ends with its rule.
+update 2
+change $POLICIES/one "{\"spec\": {\"network\": {\"allow\": [\"$web\"]}}}"
+wait $retired
+eventually reset cat streamed
+
+admission
+new_nodes_are_tainted
+
 # A node must never list or watch another's pods.
 equal 'true' "$(jq -r 'select((.user.username | endswith("-node")) and .objectRef.resource == "pods"
     and (.verb == "watch" or .verb == "list")) | .requestURI | contains("spec.nodeName%3Dnode")' audit.log | sort -u)"
 
 rmdir /sys/fs/cgroup/kubepods/besteffort/pod*
 eventually left=0. sh -c 'echo left=$(ls /sys/fs/bpf | grep egresswall | grep -vc maps).'
+echo "== passed, in $SECONDS s"

@@ -13,6 +13,7 @@ install() {
         create /api/v1/namespaces '{apiVersion: v1, kind: Namespace, metadata: {name: egresswall}}'
         roots
         helm install egresswall "$CHART" -n egresswall --set rootsConfigMap=roots --disable-openapi-validation > /dev/null
+        new_nodes_are_tainted
     else
         kubectl apply --validate=false -f "$SOURCE/deploy/kubernetes.yaml" > /dev/null
         roots
@@ -118,13 +119,41 @@ denials() {
     has 'egresswall_denials_total{sandbox="agents_strict",owner="0",reason="name_not_allowed"}' "$(curl -sS $NODE:9464/metrics)"
 }
 
-refusals() {
+# It needs no kubelet, and a policy named one.
+admission() {
     try() { api POST "$PODS?dryRun=All" "$(pod_spec trial "$@")"; }
     has 'cannot have hostNetwork' "$(try one 'hostNetwork: true')"
     has 'needs NET_RAW or ALL' "$(try one '' 'stdin: false')"
-    has 'add NET_ADMIN' "$(try one '' 'securityContext: {capabilities: {drop: [ALL], add: [net_admin]}}')"
+    has 'add a capability' "$(try one '' 'securityContext: {capabilities: {drop: [ALL], add: [net_admin]}}')"
+    has '"uid"' "$(try one '' 'securityContext: {capabilities: {drop: [ALL], add: [CHOWN]}}')"
     has 'hostPath' "$(try one 'volumes: [{name: run, hostPath: {path: /run}}]')"
-    has '"uid"' "$(try none 'hostNetwork: true' 'stdin: false')"
+    has 'Only a node' "$(api POST "$PODS?dryRun=All" "$(pod_spec trial none |
+        sed 's|labels:|annotations: {kubernetes.io/config.mirror: abc}, labels:|')")"
+
+    # An invalid selector changes nothing, and audit mode refuses no pod.
+    policy typo 'mode: enforce'
+    policy watched 'mode: audit'
+    eventually 'Generation 1' condition $POLICIES/typo Enforced
+    change $POLICIES/typo '{"spec": {"podSelector": {"matchLabels": null, "policy": "typo"}}}'
+    eventually LastValid condition $POLICIES/typo Enforced
+    has 'cannot have hostNetwork' "$(try typo 'hostNetwork: true')"
+    for name in none watched; do has '"uid"' "$(try $name 'hostNetwork: true' 'stdin: false')"; done
+    for name in typo watched; do api DELETE $POLICIES/$name > /dev/null; done
+
+    has 'may only remove' "$(curl -sS -X PATCH -H 'Authorization: Bearer admin' -H 'Content-Type: application/merge-patch+json' \
+        -H 'Impersonate-User: system:serviceaccount:egresswall:egresswall-controller' \
+        -d '{"spec": {"unschedulable": true}}' http://127.0.0.1:8001/api/v1/nodes/node)"
+}
+
+# The plain manifest cannot know whether a cluster has the API for this.
+new_nodes_are_tainted() {
+    for taints in '' 'taints: [{key: other, effect: NoSchedule}]'; do
+        eventually egresswall.dev/not-ready api POST '/api/v1/nodes?dryRun=All' \
+            "{apiVersion: v1, kind: Node, metadata: {name: new, labels: {kubernetes.io/os: linux}}, spec: {$taints}}"
+    done
+}
+
+refusals() {
     has 'needs NET_RAW' "$(api PATCH $PODS/one/ephemeralcontainers '{"spec": {"ephemeralContainers": [{"name": "debug", "image": "tools:1"}]}}')"
 
     # A pod that was admitted before its policy is left to the plugin.
@@ -208,18 +237,38 @@ api_outage() {
     stop_traffic
 }
 
+# Beside the usual traffic: a response that is under way through the relay, and one request after
+# another, each with a lookup.
 upgrade() {
-    local old=$(engine)
+    local old=$(engine) pid=$(engine_pid)
+    rm -f /srv/stop
     start_traffic
+    inside strict "curl -sSN http://ok.example.com/stream > /tmp/stream 2>&1 < /dev/null &
+        (until [ -e /tmp/stop ]; do curl -sS http://ok.example.com; sleep 0.2; done) > /tmp/requests 2>&1 < /dev/null &" > /dev/null
+    eventually beat inside strict 'cat /tmp/stream'
     if [ $DRIVER = systemd ]; then
         helm upgrade egresswall "$CHART" -n egresswall --reuse-values --set image=egresswall:next --disable-openapi-validation > /dev/null
     else
         kubectl -n egresswall set image daemonset/egresswall egresswall=egresswall:next
     fi
     engine_ready
-    lacks $old "$(engine)"
+    eventually deleted=true get /api/v1/namespaces/egresswall/pods/$old '"deleted=\(.metadata | has("deletionTimestamp"))"'
     reaches strict ok.example.com
+    kill -0 $pid
+    touch /srv/stop
+    eventually count=1. count "$ENGINES"
+    lacks $old "$(engine)"
+    equal last "$(inside strict 'tail -n 1 /tmp/stream')"
     stop_traffic
+    equal 'hello from ok.example.com' "$(inside strict 'sort -u /tmp/requests')"
+}
+
+# A policy that is deleted holds for a while, since the pods that were deleted with it go only later.
+deleted_policy() {
+    api DELETE $POLICIES/two > /dev/null
+    sleep 3
+    is_closed two
+    eventually back inside two "echo back | nc -w 20 $OTHER 7"
 }
 
 uninstall() {

@@ -113,6 +113,7 @@ impl Loaded {
             ceiling: self.host_policy.as_ref().map(Policy::compile).transpose()?.map(Into::into),
             quotas: self.config.quotas,
             archive: Some(self.config.log_directory.clone().unwrap_or(USUAL_LOGS.into())),
+            event_file: None,
         })
     }
 }

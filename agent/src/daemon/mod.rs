@@ -1,7 +1,7 @@
 //! The host service: one engine for every user's `run`, and for attached units and containers.
 
 mod attachments;
-pub(crate) mod bypass;
+mod bypass;
 mod config;
 pub(crate) mod metrics;
 mod namespace;

@@ -103,6 +103,11 @@ impl Footprint {
         files.filter_map(|path| Self::find(parse_id(path.file_stem()?.to_str()?)?).ok()).collect()
     }
 
+    /// The cgroup that its programs are on.
+    pub fn guarded(&self) -> PathBuf {
+        fs::read_link(self.beside("cgroup")).unwrap_or(self.cgroup.clone())
+    }
+
     pub fn events(&self) -> PathBuf {
         self.directory.join(EVENTS)
     }

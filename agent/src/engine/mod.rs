@@ -62,6 +62,8 @@ pub struct Settings {
     pub quotas: Quotas,
     /// Where events are kept after their sandbox has ended.
     pub archive: Option<PathBuf>,
+    /// The size of a sandbox's own event file, if it is to be smaller than usual.
+    pub event_file: Option<u64>,
 }
 
 pub struct Engine {

@@ -83,8 +83,9 @@ impl Sandbox {
             None => engine.compile(&sources, &origin, outer.as_deref())?,
             Some(_) => engine.compile_or_close(&name, &sources, &origin, outer.as_deref()),
         });
-        let file =
+        let mut file =
             EventFile::open(&footprint.events(), owner).context("cannot make the event file")?;
+        file.longest = engine.settings.read().event_file.unwrap_or(file.longest);
         let archive = engine.archive(&name, owner, &origin);
         let log = Arc::new(Log::new(&name, [Arc::new(file.into())].into_iter().chain(archive)));
         let files = host_files(&origin, &network)?;

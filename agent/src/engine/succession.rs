@@ -58,6 +58,12 @@ impl Engine {
         Ok((engine, orphans))
     }
 
+    /// Shows that this kernel takes the programs, and leaves nothing behind.
+    pub fn rehearse() -> Result<()> {
+        host::cgroups()?;
+        Ok(Datapath::load(Capacity::PRIVATE, None).map(drop)?)
+    }
+
     fn take_over(&self) -> Vec<Orphan> {
         let Some(datapath) = &self.datapath else { return Vec::new() };
         let mut legacy = datapath.legacy();
@@ -72,8 +78,7 @@ impl Engine {
                 !matches!(record, Ok(Record { origin: Origin::Run { outer: Some(outer), .. }, .. }) if is_left(*outer))
             });
             let (record, footprint) = left.swap_remove(next.unwrap_or(0));
-            let cgroup =
-                fs::read_link(footprint.beside("cgroup")).unwrap_or(footprint.cgroup.clone());
+            let cgroup = footprint.guarded();
             let (name, owner) = match &record {
                 Ok(record) => (record.name.clone(), record.owner),
                 Err(_) => (footprint.name().unwrap_or(format!("{:08x}", footprint.id.0)), 0),

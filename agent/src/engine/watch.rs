@@ -10,7 +10,7 @@ use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::explain::explain;
-use super::{Engine, Sandbox, host};
+use super::{Engine, Origin, Sandbox, host};
 use crate::datapath::Reports;
 
 /// How often counts of repeats are collected.
@@ -90,7 +90,9 @@ async fn watch_host(engine: Weak<Engine>) {
         if std::mem::replace(&mut seen, now) == seen {
             continue;
         }
-        for sandbox in engine.sandboxes() {
+        // Each new pod changes its node's addresses, and nothing that the others depend on.
+        let is_pod = |sandbox: &Sandbox| matches!(&sandbox.origin, Origin::Attached(place) if place.network_file.is_some());
+        for sandbox in engine.sandboxes().into_iter().filter(|sandbox| !is_pod(sandbox)) {
             if let Err(error) = tokio::task::block_in_place(|| engine.refresh(&sandbox)) {
                 tracing::warn!(
                     sandbox = sandbox.name,

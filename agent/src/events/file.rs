@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 
 use super::Event;
 
-/// The size at which a file becomes the previous one, replacing the one before.
 const MAX_FILE: u64 = 8 << 20;
 const LONGEST_LINE: u64 = 1 << 20;
 
@@ -21,6 +20,8 @@ pub struct EventFile {
     owner: u32,
     file: File,
     length: u64,
+    /// The size at which it becomes the previous file, replacing the one before.
+    pub longest: u64,
 }
 
 impl EventFile {
@@ -29,11 +30,11 @@ impl EventFile {
         let file = create(path, owner)?;
         let length = whole_lines(&file)?;
         file.set_len(length)?;
-        Ok(Self { path: path.to_owned(), owner, file, length })
+        Ok(Self { path: path.to_owned(), owner, file, length, longest: MAX_FILE })
     }
 
     pub(super) fn append(&mut self, event: &Event) -> io::Result<()> {
-        if self.length >= MAX_FILE {
+        if self.length >= self.longest {
             self.rotate()?;
         }
         let line = event.to_line();

@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -11,9 +12,10 @@ use kube::runtime::reflector::{ObjectRef, Store, store::Writer};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Client, Config, Resource};
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use tokio::sync::Notify;
 
-use super::pod::{MIRROR, Pod};
+use super::pod::{self, MIRROR, Pod};
 use super::policies::EgressPolicy;
 
 pub const GROUP: &str = "egresswall.dev";
@@ -60,8 +62,33 @@ pub async fn read_now(
     Ok((policies, in_time(pods(client, namespace).get_opt(name)).await?))
 }
 
+/// What one node knows of the cluster.
+pub struct Cluster {
+    pub config: Config,
+    pub client: Client,
+    /// Only the node's own.
+    pub pods: Mirror<pod::Spec, pod::Status>,
+    pub policies: Mirror<Value, Value>,
+    pub changed: Arc<Notify>,
+}
+
+impl Cluster {
+    pub fn watch(node: &str) -> Result<Self> {
+        let (config, changed) = (in_cluster()?, Arc::new(Notify::new()));
+        let client = Client::try_from(config.clone())?;
+        let own = format!("spec.nodeName={node}");
+        let pods = Mirror::start(&client, pod_kind(), &own, changed.clone());
+        let policies = Mirror::start(&client, policy_kind(), "", changed.clone());
+        Ok(Self { config, client, pods, policies, changed })
+    }
+}
+
 /// A copy of some objects that follows the API server, and outlasts its outages.
-pub struct Mirror<S: Clone + 'static, T: Clone + 'static>(Store<Object<S, T>>, ApiResource);
+pub struct Mirror<S: Clone + 'static, T: Clone + 'static> {
+    store: Store<Object<S, T>>,
+    kind: ApiResource,
+    revision: Arc<AtomicU64>,
+}
 
 impl<S, T> Mirror<S, T>
 where
@@ -70,14 +97,18 @@ where
 {
     pub fn start(client: &Client, kind: ApiResource, fields: &str, changed: Arc<Notify>) -> Self {
         let api = Api::<Object<S, T>>::all_with(client.clone(), &kind);
-        let writer = Writer::new(kind.clone());
-        let mirror = Self(writer.as_reader(), kind.clone());
+        let (writer, revision) = (Writer::new(kind.clone()), Arc::new(AtomicU64::new(0)));
+        let mirror =
+            Self { store: writer.as_reader(), kind: kind.clone(), revision: revision.clone() };
         let field_selector = (!fields.is_empty()).then(|| fields.to_owned());
         let config = watcher::Config { field_selector, ..Default::default() };
         let events = watcher(api, config).default_backoff().modify(slim).reflect(writer);
         tokio::spawn(events.for_each(move |event| {
             match event {
-                Ok(_) => changed.notify_one(),
+                Ok(_) => {
+                    revision.fetch_add(1, Ordering::Release);
+                    changed.notify_one();
+                }
                 Err(error) => tracing::warn!("cannot watch {}: {error}", kind.plural),
             }
             std::future::ready(())
@@ -85,13 +116,18 @@ where
         mirror
     }
 
+    /// A number that grows after each change.
+    pub fn revision(&self) -> u64 {
+        self.revision.load(Ordering::Acquire)
+    }
+
     pub fn latest(&self, object: &Object<S, T>) -> Option<Arc<Object<S, T>>> {
-        self.0.get(&ObjectRef::from_obj_with(object, self.1.clone()))
+        self.store.get(&ObjectRef::from_obj_with(object, self.kind.clone()))
     }
 
     /// None until they have been listed once.
     pub fn all(&self) -> Option<Vec<Arc<Object<S, T>>>> {
-        self.0.wait_until_ready().now_or_never()?.ok().map(|()| self.0.state())
+        self.store.wait_until_ready().now_or_never()?.ok().map(|()| self.store.state())
     }
 }
 

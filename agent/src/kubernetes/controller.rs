@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use k8s_openapi::api::apps::v1::DaemonSet;
@@ -20,10 +20,12 @@ use super::pod::{self, Condition, GUARDED, Pod, PodExt};
 use super::policies::{EgressPolicy, Entry, Policies};
 use super::{Installation, NAME};
 
-/// Keeps pods off a new node until the plugin is there, if the node is registered with it.
+/// Keeps pods off a new node until the plugin is there.
 const TAINT: &str = "egresswall.dev/not-ready";
 const COMPONENT: &str = "app.kubernetes.io/component";
 const ROUND: Duration = Duration::from_secs(1);
+/// A node that is down must not leave the rest half uninstalled. Helm waits for five minutes.
+const UNINSTALL_WAIT: Duration = Duration::from_mins(4);
 
 fn run(work: impl AsyncFnOnce(Client) -> Result<()>) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -183,9 +185,13 @@ async fn untaint(client: &Client, name: &str) -> Result<()> {
 pub fn uninstall(installation: &Installation) -> Result<()> {
     run(async |client| {
         let sets = Api::<DaemonSet>::namespaced(client, &installation.namespace);
+        let start = Instant::now();
         while let Some(set) = in_time(sets.get_metadata_opt(NAME)).await? {
             if set.metadata.deletion_timestamp.is_none() {
                 in_time(sets.delete(NAME, &DeleteParams::foreground())).await?;
+            } else if start.elapsed() > UNINSTALL_WAIT {
+                tracing::warn!("some node has not cleared up. Its egresswall pod shows which");
+                break;
             }
             sleep(ROUND).await;
         }

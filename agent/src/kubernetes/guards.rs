@@ -5,26 +5,33 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use kube::ResourceExt;
 
 use super::journal::Journal;
 use super::pod::{Condition, GUARDED, Pod, PodExt};
-use super::policies::{Selection, merge};
+use super::policies::{Entry, Selection, merge};
 use super::resolver::ClusterDns;
 use super::{Installation, cgroups};
-use crate::engine::{self, Cgroup, Engine, Origin, Orphan, Place, Sandbox, State, Status};
+use crate::engine::{
+    self, Cgroup, Engine, Footprint, Origin, Orphan, Place, Sandbox, State, Status,
+};
 
 /// The reason of a condition that is the node's fault, and not the pod's or its policy's.
 pub const FAILED: &str = "Failed";
 const BYPASSABLE: &str = "Bypassable";
+/// How long a pod stays guarded once nothing selects it. A policy that is deleted together with a
+/// workload goes at once, and the workload's pods only later.
+const LINGER: Duration = Duration::from_secs(30);
 
 pub struct Guarded {
     sandbox: Arc<Sandbox>,
     pub journal: Arc<Journal>,
     /// Names the versions that are in force. A sandbox that was taken over has none yet.
     stamp: Option<String>,
+    unselected_since: Option<Instant>,
 }
 
 pub struct Guards {
@@ -39,15 +46,25 @@ pub struct Guards {
 }
 
 impl Guards {
+    /// Refuses a node that has sandboxes which are no pods.
+    pub fn check_leftovers() -> Result<()> {
+        ensure!(
+            Footprint::recorded().iter().all(|found| cgroups::id_of(&found.guarded()).is_some()),
+            "a host daemon has left sandboxes on this node. Run `egresswall daemon --remove` there"
+        );
+        Ok(())
+    }
+
     /// Starts with the sandboxes that the engine has taken over.
     pub fn new(
-        (engine, orphans): (Arc<Engine>, Vec<Orphan>),
+        engine: Arc<Engine>,
+        orphans: Vec<Orphan>,
         installation: Installation,
         dns: ClusterDns,
-        kubelet_root: String,
-    ) -> Result<Self> {
+        kubelet_root: &str,
+    ) -> Self {
         let mut sandboxes = engine.sandboxes();
-        let (pods, conditions) = Default::default();
+        let ((pods, conditions), kubelet_root) = (Default::default(), kubelet_root.to_owned());
         let mut guards =
             Self { engine, installation, dns, kubelet_root, orphans, pods, conditions };
         // A crash can leave two for a pod that was changing its network. The later one stays.
@@ -55,43 +72,57 @@ impl Guards {
             |place: &Place| place.network_file.as_ref().is_some_and(|file| file.exists());
         sandboxes.sort_by_key(|sandbox| place(sandbox).is_some_and(has_network));
         for sandbox in sandboxes {
-            let id = cgroups::id_of(sandbox.cgroup()).context(
-                "a host daemon has left sandboxes on this node. Run `egresswall daemon --remove` there",
-            )?;
-            guards.insert(id, sandbox, None)?;
+            if let Some(id) = cgroups::id_of(sandbox.cgroup())
+                && let Err(error) = guards.insert(id, sandbox, None)
+            {
+                tracing::error!("{error:#}");
+            }
         }
-        Ok(guards)
+        guards
     }
 
     /// Guards a pod whose network has just been made, or says why it must not start.
     pub fn admit(&mut self, pod: &Pod, selection: &Selection<'_>, network: &Path) -> Result<()> {
         let loopholes = pod.loopholes(&self.installation);
-        let condition = match selection {
-            Selection::None => return self.release(pod.id()),
-            Selection::Hold(why) => Condition::new(GUARDED, false, "InvalidPolicy", why),
-            Selection::Guard(_) if !loopholes.is_empty() => bypassable(&loopholes),
-            Selection::Guard(_) => match self.guard(pod, selection, Some(network)) {
-                Ok(condition) => condition.context("the pod has no cgroup")?,
-                Err(error) => failed(&error),
+        let (condition, may_start) = match selection.invalid {
+            _ if selection.is_none() => return self.release(pod.id()),
+            Some(entry) => (invalid(entry), false),
+            // Audit mode has nothing to get round.
+            None if !loopholes.is_empty() && !selection.is_audit() => {
+                (bypassable(&loopholes), false)
+            }
+            None => match self.guard(pod, selection, Some(network)) {
+                Ok(condition) => (condition.context("the pod has no cgroup")?, true),
+                Err(error) => (failed(&error), false),
             },
         };
         self.conditions.insert(pod.id().to_owned(), condition.clone());
-        if !condition.holds() {
-            bail!(condition.message);
-        }
+        ensure!(may_start, condition.message);
         Ok(())
     }
 
     /// Brings a pod into line with its policies, whether or not it runs.
     pub fn follow(&mut self, pod: &Pod, selection: &Selection<'_>) {
-        let outcome = match selection {
-            // Its policy may be deleted along with it, while it still has seconds to live.
-            Selection::None if pod.metadata.deletion_timestamp.is_some() => return,
-            Selection::None => self.release(pod.id()).map(|()| None),
-            _ => self.guard(pod, selection, None),
+        let mut guarded = self.pods.get_mut(pod.id());
+        if let Some(guarded) = guarded.as_mut().filter(|_| !selection.is_none()) {
+            guarded.unselected_since = None;
+        }
+        let outcome = match (selection.invalid, guarded) {
+            _ if !selection.chosen.is_empty() => self.guard(pod, selection, None),
+            // An invalid policy changes nothing for a pod that runs.
+            (Some(entry), guarded) => Ok(guarded.map(|_| invalid(entry))),
+            (None, Some(guarded)) => {
+                let since = guarded.unselected_since.get_or_insert_with(Instant::now);
+                if pod.is_ending() || since.elapsed() < LINGER {
+                    return;
+                }
+                self.release(pod.id()).map(|()| None)
+            }
+            (None, None) if pod.is_ending() => Ok(None),
+            (None, None) => self.release(pod.id()).map(|()| None),
         };
         let Some(condition) = outcome.unwrap_or_else(|error| Some(failed(&error))) else {
-            if is_ending(pod) {
+            if pod.is_ending() {
                 self.conditions.remove(pod.id());
             }
             return;
@@ -109,7 +140,7 @@ impl Guards {
         selection: &Selection<'_>,
         new_network: Option<&Path>,
     ) -> Result<Option<Condition>> {
-        let chosen = if let Selection::Guard(chosen) = selection { &chosen[..] } else { &[] };
+        let chosen = &selection.chosen;
         let stamps: Vec<_> = chosen.iter().map(|(entry, version)| entry.stamp(version)).collect();
         let stamp = stamps.join(", ");
         let sources = || merge(chosen, &self.dns.domain);
@@ -124,8 +155,7 @@ impl Guards {
 
         match self.pods.get_mut(pod.id()) {
             Some(guarded) if place(&guarded.sandbox).is_some_and(is_current) => {
-                // Under an invalid policy it keeps the rules that it has.
-                if !chosen.is_empty() && guarded.stamp.as_ref() != Some(&stamp) {
+                if guarded.stamp.as_ref() != Some(&stamp) {
                     let notes = self.engine.set_policy(&guarded.sandbox, sources())?;
                     notes.iter().for_each(|note| tracing::info!("{note}"));
                     guarded.stamp = Some(stamp.clone());
@@ -133,7 +163,7 @@ impl Guards {
             }
             _ => {
                 let cgroup = match self.cgroup(pod) {
-                    Err(_) if network.is_none() && (!pod.has_started() || is_ending(pod)) => {
+                    Err(_) if network.is_none() && (!pod.has_started() || pod.is_ending()) => {
                         return Ok(None);
                     }
                     found => found?,
@@ -163,10 +193,10 @@ impl Guards {
             }
         }
         let loopholes = pod.loopholes(&self.installation);
-        Ok(Some(match selection {
-            Selection::Hold(why) => Condition::new(GUARDED, false, "InvalidPolicy", why),
-            _ if !loopholes.is_empty() => bypassable(&loopholes),
-            _ => Condition::new(GUARDED, true, "Guarded", format!("Guarded by {stamp}")),
+        Ok(Some(if loopholes.is_empty() {
+            Condition::new(GUARDED, true, "Guarded", format!("Guarded by {stamp}"))
+        } else {
+            bypassable(&loopholes)
         }))
     }
 
@@ -178,7 +208,12 @@ impl Guards {
     /// The old programs go only once the new ones are on.
     fn insert(&mut self, id: String, sandbox: Arc<Sandbox>, stamp: Option<String>) -> Result<()> {
         let journal = Journal::new(&self.engine, &sandbox);
-        let guarded = Guarded { sandbox: sandbox.clone(), journal: journal.clone(), stamp };
+        let guarded = Guarded {
+            sandbox: sandbox.clone(),
+            journal: journal.clone(),
+            stamp,
+            unselected_since: None,
+        };
         if let Some(old) = self.pods.insert(id, guarded) {
             self.engine.end_now(&old.sandbox)?;
         }
@@ -238,10 +273,6 @@ fn name(pod: &Pod) -> String {
     format!("{}_{}", pod.home(), pod.name_any())
 }
 
-fn is_ending(pod: &Pod) -> bool {
-    pod.has_ended() || pod.metadata.deletion_timestamp.is_some()
-}
-
 fn place(sandbox: &Sandbox) -> Option<&Place> {
     match &sandbox.origin {
         Origin::Attached(place) => Some(place),
@@ -251,6 +282,11 @@ fn place(sandbox: &Sandbox) -> Option<&Place> {
 
 fn is_live(place: &Place) -> bool {
     Cgroup(&place.cgroup).id() == Some(place.cgroup_id)
+}
+
+fn invalid(entry: &Entry) -> Condition {
+    let message = format!("the EgressPolicy {} is not valid. Its status says why", entry.name);
+    Condition::new(GUARDED, false, "InvalidPolicy", message)
 }
 
 fn bypassable(loopholes: &[String]) -> Condition {

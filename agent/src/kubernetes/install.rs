@@ -3,19 +3,101 @@
 //! The network's own configuration is never edited. Ours is a copy of it with one more plugin, under
 //! a name that the runtime finds first, so a network that rewrites its file cannot drop us.
 
+use std::convert::Infallible;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
+use k8s_openapi::api::core::v1::ServiceAccount;
+use kube::Api;
+use kube::api::PostParams;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
+use tokio::task::block_in_place;
 
-use super::plugin::VERSIONS;
-use super::{Installation, NAME};
+use super::api::{Cluster, in_time};
+use super::plugin::{ACCESS, Access, VERSIONS};
+use super::{Installation, NAME, NodeOptions};
 
 const CONFIG: &str = "00-egresswall.conflist";
 const COPIES: &str = "egresswall.d";
+const TICK: Duration = Duration::from_secs(1);
+/// The plugin's token outlasts any likely outage of the engine, and is renewed long before its end.
+const TOKEN_LIFE: Duration = Duration::from_hours(7 * 24);
+const TOKEN_RENEWAL: Duration = Duration::from_hours(6);
+/// For how long after something has removed our configuration it is not to be relied on.
+const DOUBT: Duration = Duration::from_secs(60);
+
+/// Keeps the program, its token and its place in the chain.
+pub struct Installer {
+    options: Arc<NodeOptions>,
+    cluster: Arc<Cluster>,
+    since: Mutex<Result<Instant, String>>,
+}
+
+impl Installer {
+    pub fn new(options: Arc<NodeOptions>, cluster: Arc<Cluster>) -> Self {
+        Self { options, cluster, since: Err("the CNI plugin is being installed".into()).into() }
+    }
+
+    pub fn installed_since(&self) -> Result<Instant> {
+        self.since.lock().clone().map_err(|why| anyhow!(why))
+    }
+
+    pub async fn keep_installed(self: Arc<Self>) -> Result<Infallible> {
+        let NodeOptions { directories, installation, .. } = &*self.options;
+        let program = std::env::current_exe()?;
+        block_in_place(|| directories.install_program(program.parent().unwrap_or(&program)))?;
+        let (mut renewal, mut was_chained, mut removal) = (Instant::now(), false, None);
+        loop {
+            if renewal <= Instant::now() {
+                let renewed = self.renew_access().await.inspect_err(|error| {
+                    tracing::warn!("cannot get a token for the CNI plugin: {error:#}")
+                });
+                renewal = Instant::now() + if renewed.is_ok() { TOKEN_RENEWAL } else { 5 * TICK };
+            }
+            if was_chained && !directories.is_chained() {
+                removal = Some(Instant::now());
+            }
+            let chain = || {
+                ensure!(Path::new(ACCESS).exists(), "the CNI plugin has no token yet");
+                directories.chain(installation)?;
+                ensure!(
+                    removal.is_none_or(|time| time.elapsed() > DOUBT),
+                    "something removes {CONFIG}. If that is Cilium, set its cni.exclusive to false"
+                );
+                Ok(self.installed_since().unwrap_or_else(|_| Instant::now()))
+            };
+            let since = block_in_place(chain);
+            was_chained = directories.is_chained() || since.is_ok();
+            *self.since.lock() = since.map_err(|error| format!("{error:#}"));
+            tokio::time::sleep(TICK).await;
+        }
+    }
+
+    /// Gives the plugin a token of its own: ours ends with this pod, just when the plugin needs one.
+    async fn renew_access(&self) -> Result<()> {
+        let (Cluster { client, config, .. }, options) = (&*self.cluster, &self.options);
+        let accounts =
+            Api::<ServiceAccount>::namespaced(client.clone(), &options.installation.namespace);
+        let node = json!({ "apiVersion": "v1", "kind": "Node", "name": options.node });
+        let request = json!({
+            "apiVersion": "authentication.k8s.io/v1",
+            "kind": "TokenRequest",
+            "spec": { "expirationSeconds": TOKEN_LIFE.as_secs(), "boundObjectRef": node },
+        });
+        let (account, plain) = (format!("{NAME}-cni"), PostParams::default());
+        let granted: Value =
+            in_time(accounts.create_subresource("token", &account, &plain, &request)).await?;
+        let token = granted["status"]["token"].as_str().context("the answer has no token")?;
+        let (server, roots) = (config.cluster_url.to_string(), config.root_cert.clone());
+        crate::engine::save(ACCESS.as_ref(), &Access { server, roots, token: token.to_owned() })
+    }
+}
 
 #[derive(Clone, clap::Args)]
 pub struct Directories {
@@ -31,7 +113,7 @@ pub struct Directories {
 impl Directories {
     /// Copies the image's directory that holds this program, its libraries and their loader, since
     /// the node may have none of them, nor a shell.
-    pub fn install_program(&self, from: &Path) -> Result<()> {
+    fn install_program(&self, from: &Path) -> Result<()> {
         ensure!(
             from.join("ld.so").exists(),
             "this is not the image that `cargo xtask image` makes"
@@ -54,6 +136,10 @@ impl Directories {
             .with_context(|| format!("cannot install the CNI plugin in {}", self.cni_bin.display()))
     }
 
+    fn is_chained(&self) -> bool {
+        self.cni_config.join(CONFIG).exists()
+    }
+
     /// Makes our configuration follow the network's. While that cannot be read, ours stays as it is.
     pub fn chain(&self, installation: &Installation) -> Result<()> {
         let ours = self.cni_config.join(CONFIG);
@@ -73,10 +159,16 @@ impl Directories {
                 first > ours,
                 "the runtime would find it before {CONFIG}. Give it a later name"
             );
-            let text = format!(
-                "{:#}\n",
-                chained(serde_json::from_slice(&fs::read(&first)?)?, installation)?
+            let list = chained(serde_json::from_slice(&fs::read(&first)?)?, installation)?;
+            // A plugin that the runtime cannot find would stop every pod on the node.
+            let kinds = list["plugins"].as_array().into_iter().flatten();
+            ensure!(
+                (kinds.filter_map(|plugin| plugin["type"].as_str()))
+                    .any(|kind| kind != NAME && self.cni_bin.join(kind).exists()),
+                "{} has none of its plugins. Set the chart's cni.binDirectory to the runtime's",
+                self.cni_bin.display()
             );
+            let text = format!("{list:#}\n");
             if fs::read_to_string(&ours).ok().as_ref() != Some(&text) {
                 // The network's own may hold secrets.
                 replace(&ours, 0o600, &text)?;
@@ -93,6 +185,10 @@ impl Directories {
     }
 
     pub fn remove_program(&self) -> Result<()> {
+        // CRI-O takes a pod's network down by the chain that set it up, and stops at a missing plugin.
+        if Path::new("/proc/1/root/run/crio").exists() {
+            return Ok(());
+        }
         allow_missing(fs::remove_file(self.cni_bin.join(NAME)))?;
         allow_missing(fs::remove_dir_all(self.cni_bin.join(COPIES)))
     }

@@ -2,9 +2,11 @@
 //! controller that reports on each EgressPolicy.
 
 mod api;
+mod arrivals;
 mod cgroups;
 mod controller;
 mod guards;
+mod handover;
 mod install;
 mod journal;
 mod node;
@@ -13,12 +15,13 @@ mod pod;
 mod policies;
 mod reports;
 mod resolver;
+mod service;
 #[cfg(test)]
 mod tests;
 
 pub use controller::{control, uninstall};
-pub use node::{NodeOptions, serve_node};
 pub use plugin::{check_ready, plugin};
+pub use service::{NodeOptions, serve_node};
 
 use serde::{Deserialize, Serialize};
 

@@ -1,11 +1,12 @@
 //! The chained CNI plugin. It changes nothing in a pod's network, and only holds its start until
 //! the node's engine has guarded it.
 
+use std::collections::BTreeSet;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -14,18 +15,22 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::pod::{Pod, PodExt};
-use super::policies::{EgressPolicy, Policies, Selection};
+use super::policies::{EgressPolicy, Policies};
 use super::{Installation, api};
 use crate::engine::restore;
 
 pub const SOCKET: &str = "/run/egresswall/cni.sock";
-/// These two outlive a reboot, after which the plugin is called before there is an engine.
+/// These outlive a reboot, after which the plugin is called before there is an engine.
 pub const ACCESS: &str = "/var/lib/egresswall/access.json";
 pub const POLICIES: &str = "/var/lib/egresswall/policies.json";
+/// The ids of the node's pods that no policy selected, when the API server was last heard.
+pub const UNSELECTED: &str = "/var/lib/egresswall/unselected.json";
 
 pub const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
 const TRY_AGAIN_LATER: u32 = 11;
 const PATIENCE: Duration = Duration::from_secs(30);
+/// Longer than one engine takes to take over from another.
+const HANDOVER: Duration = Duration::from_secs(5);
 
 /// A call to the node's engine. The answer is a `Result<(), String>`, and each is one line.
 #[derive(Serialize, Deserialize)]
@@ -83,14 +88,27 @@ fn add(config: &Value) -> Result<Value> {
     if let Some(arrival) = Arrival::parse(&env::var("CNI_ARGS").unwrap_or_default(), network)?
         && !installation.exempts(&arrival.namespace)
     {
-        match call(&Call::Add(arrival.clone())) {
-            Ok(answer) => answer.map_err(|why| anyhow!(why))?,
-            Err(_) => {
-                arrival.check_unselected(&restore(POLICIES.as_ref())?, ask_server(&arrival))?
-            }
-        }
+        admit(&arrival)?;
     }
     Ok(result.clone())
+}
+
+fn admit(arrival: &Arrival) -> Result<()> {
+    let ask_engine = || call(&Call::Add(arrival.clone())).ok();
+    if let Some(answer) = ask_engine() {
+        return answer;
+    }
+    let known = restore(POLICIES.as_ref()).unwrap_or_default();
+    let unselected = restore(UNSELECTED.as_ref()).unwrap_or_default();
+    let verdict = arrival.check_unselected(&known, &unselected, ask_server(arrival));
+    let start = Instant::now();
+    while verdict.is_err() && start.elapsed() < HANDOVER {
+        std::thread::sleep(HANDOVER / 50);
+        if let Some(answer) = ask_engine() {
+            return answer;
+        }
+    }
+    verdict
 }
 
 impl Arrival {
@@ -116,20 +134,20 @@ impl Arrival {
     pub fn check_unselected(
         &self,
         known: &Policies,
+        unselected: &BTreeSet<String>,
         now: Result<(Vec<EgressPolicy>, Option<Pod>)>,
     ) -> Result<()> {
         let down = "the egresswall pod on this node is not running";
         match now {
             Ok((policies, _)) if policies.is_empty() => {}
             Ok((policies, Some(pod))) if pod.id() == self.id => ensure!(
-                matches!(known.succeeded_by(&policies).select(&pod), Selection::None),
+                known.succeeded_by(&policies).select(&pod).is_none(),
                 "an EgressPolicy selects it, and {down}"
             ),
             Ok(_) => bail!("the API server does not know it, and {down}"),
-            Err(_) if known.of(&self.namespace).is_empty() => {}
-            Err(error) => bail!(
-                "its namespace has an EgressPolicy, {down}, and its labels cannot be read: {error:#}"
-            ),
+            // A pod that is newer than that list may have a policy that is newer too.
+            Err(_) if unselected.contains(&self.id) => {}
+            Err(error) => bail!("{down}, and the policies cannot be read: {error:#}"),
         }
         Ok(())
     }
@@ -145,15 +163,16 @@ fn ask_server(arrival: &Arrival) -> Result<(Vec<EgressPolicy>, Option<Pod>)> {
     })
 }
 
-fn call(call: &Call) -> Result<Result<(), String>> {
+/// The inner result is the engine's answer.
+fn call(call: &Call) -> Result<Result<()>> {
     let mut stream = UnixStream::connect(SOCKET).context("the engine is not running")?;
     stream.set_read_timeout(Some(PATIENCE))?;
     stream.write_all(format!("{}\n", json!(call)).as_bytes())?;
     let mut line = String::new();
     BufReader::new(stream).read_line(&mut line).context("the engine does not answer")?;
-    Ok(serde_json::from_str(&line)?)
+    Ok(serde_json::from_str::<Result<(), String>>(&line)?.map_err(|why| anyhow!(why)))
 }
 
 pub fn check_ready() -> Result<()> {
-    call(&Call::Ready)?.map_err(|why| anyhow!(why))
+    call(&Call::Ready)?
 }

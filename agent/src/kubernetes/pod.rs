@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Installation;
-use crate::daemon::bypass::CAPABILITIES;
 
 pub type Pod = Object<Spec, Status>;
 
@@ -14,6 +13,10 @@ pub type Pod = Object<Spec, Status>;
 pub const MIRROR: &str = "kubernetes.io/config.mirror";
 /// The condition that a node sets on each selected pod.
 pub const GUARDED: &str = "egresswall.dev/Guarded";
+
+/// What a selected pod may add: Pod Security's baseline, and three that only lift limits.
+pub const HARMLESS: &str = "AUDIT_WRITE|CHOWN|DAC_OVERRIDE|FOWNER|FSETID|KILL|MKNOD|\
+    NET_BIND_SERVICE|SETFCAP|SETGID|SETPCAP|SETUID|SYS_CHROOT|IPC_LOCK|SYS_NICE|SYS_RESOURCE";
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -94,7 +97,8 @@ pub trait PodExt {
     fn home(&self) -> &str;
     fn condition(&self, kind: &str) -> Option<&Condition>;
     fn has_started(&self) -> bool;
-    fn has_ended(&self) -> bool;
+    fn is_ending(&self) -> bool;
+    fn is_static(&self) -> bool;
     /// How it could get round the filter, each with its remedy. The admission policy in the chart
     /// has the same list.
     fn loopholes(&self, installation: &Installation) -> Vec<String>;
@@ -102,7 +106,9 @@ pub trait PodExt {
 
 impl PodExt for Pod {
     fn id(&self) -> &str {
-        self.annotations().get(MIRROR).or(self.metadata.uid.as_ref()).map_or("", String::as_str)
+        // Any other pod's id has dashes, and must not be claimed through an annotation.
+        let hash = self.annotations().get(MIRROR).filter(|hash| !hash.contains(['-', '_']));
+        hash.or(self.metadata.uid.as_ref()).map_or("", String::as_str)
     }
 
     fn home(&self) -> &str {
@@ -117,8 +123,13 @@ impl PodExt for Pod {
         self.status.as_ref().is_some_and(|status| status.address.is_some())
     }
 
-    fn has_ended(&self) -> bool {
-        self.status.as_ref().is_some_and(|status| matches!(&*status.phase, "Succeeded" | "Failed"))
+    fn is_ending(&self) -> bool {
+        let phase = self.status.as_ref().map(|status| status.phase.as_str());
+        matches!(phase, Some("Succeeded" | "Failed")) || self.metadata.deletion_timestamp.is_some()
+    }
+
+    fn is_static(&self) -> bool {
+        self.annotations().contains_key(MIRROR)
     }
 
     fn loopholes(&self, installation: &Installation) -> Vec<String> {
@@ -151,7 +162,7 @@ impl PodExt for Pod {
             }
             for added in add.iter().map(|added| added.to_ascii_uppercase()) {
                 let bare = added.trim_start_matches("CAP_");
-                if bare == "ALL" || CAPABILITIES.iter().any(|(name, _)| *name == bare) {
+                if HARMLESS.split('|').all(|name| name != bare) {
                     found.push(format!("its container {name} adds {bare}. Remove that"));
                 }
             }

@@ -41,11 +41,21 @@ pub struct Entry {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Policies(BTreeMap<String, Vec<Entry>>);
 
-pub enum Selection<'a> {
-    None,
-    Guard(Vec<(&'a Entry, &'a Version)>),
-    /// Only an invalid generation of some policy selects the pod, so its rules are unknown.
-    Hold(String),
+#[derive(Default)]
+pub struct Selection<'a> {
+    pub chosen: Vec<(&'a Entry, &'a Version)>,
+    /// Only the invalid generation of this policy selects the pod, so its rules are unknown.
+    pub invalid: Option<&'a Entry>,
+}
+
+impl Selection<'_> {
+    pub fn is_none(&self) -> bool {
+        self.chosen.is_empty() && self.invalid.is_none()
+    }
+
+    pub fn is_audit(&self) -> bool {
+        self.chosen.iter().all(|(_, version)| version.is_audit)
+    }
 }
 
 impl Policies {
@@ -76,28 +86,29 @@ impl Policies {
     }
 
     pub fn select(&self, pod: &Pod) -> Selection<'_> {
-        let mut chosen = Vec::new();
+        let mut selection = Selection::default();
         for entry in self.of(pod.home()) {
             match (&entry.good, &entry.bad) {
-                (Some(good), _) if selects(&good.selector, pod) => chosen.push((entry, good)),
+                (Some(good), _) if selects(&good.selector, pod) => {
+                    selection.chosen.push((entry, good));
+                }
                 (_, Some((_, selector))) if selects(selector, pod) => {
-                    return Selection::Hold(format!(
-                        "the EgressPolicy {} is not valid. Its status says why",
-                        entry.name
-                    ));
+                    selection.invalid = Some(entry);
                 }
                 _ => {}
             }
         }
-        if chosen.is_empty() { Selection::None } else { Selection::Guard(chosen) }
+        selection
     }
 }
 
 impl Entry {
     fn read(object: &EgressPolicy, known: Option<&Self>) -> Self {
         let generation = object.metadata.generation.unwrap_or_default();
-        if let Some(known) =
-            known.filter(|known| known.generation == generation && known.good.is_some())
+        // The controller keeps a copy of the last good version, for a node that never saw it.
+        let kept = object.status.as_ref().and_then(|status| status.get("lastValid"));
+        if let Some(known) = known.filter(|known| known.generation == generation)
+            && (known.good.is_some() || kept.is_none())
         {
             return known.clone();
         }
@@ -105,15 +116,15 @@ impl Entry {
         let (good, bad) = match Version::read(&name, generation, &object.spec) {
             Ok(version) => (Some(version), None),
             Err(error) => {
-                // The controller keeps a copy, for a node that never saw it.
-                let kept = object.status.as_ref().map(|status| &status["lastValid"]);
                 let kept = kept.and_then(|kept| {
                     Version::read(&name, kept["generation"].as_i64()?, &kept["spec"]).ok()
                 });
                 let own = known.and_then(|known| known.good.clone());
                 let good = own.into_iter().chain(kept).max_by_key(|version| version.generation);
-                // A selector that makes no sense may have been meant for any pod.
-                (good, Some((format!("{error:#}"), selector(&object.spec).unwrap_or_default())))
+                // With nothing else to go by, a selector that makes no sense may mean any pod.
+                let earlier = good.as_ref().map(|good| good.selector.clone());
+                let meant = selector(&object.spec).ok().or(earlier).unwrap_or_default();
+                (good, Some((format!("{error:#}"), meant)))
             }
         };
         Self { name, uid, generation, good, bad }
@@ -210,7 +221,6 @@ fn label(name: &str) -> String {
 }
 
 /// The policy of a pod that these select: allow rules add up, and a deny rule of any beats them.
-/// With none, it allows nothing.
 pub fn merge(chosen: &[(&Entry, &Version)], cluster_domain: &str) -> Sources {
     let mut chosen = chosen.to_vec();
     // The first text's mode counts, and audit must not switch another policy off.

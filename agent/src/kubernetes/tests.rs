@@ -1,13 +1,15 @@
 use std::fs;
 use std::path::Path;
+use std::time::Instant;
 
 use anyhow::anyhow;
 use serde_json::{Value, json};
 
+use super::arrivals::Attendance;
 use super::controller::judge;
 use super::install::Directories;
 use super::plugin::Arrival;
-use super::pod::{GUARDED, Pod, PodExt};
+use super::pod::{GUARDED, HARMLESS, MIRROR, Pod, PodExt};
 use super::policies::{EgressPolicy, Policies, Selection, merge};
 use super::reports::Herald;
 use super::resolver::ClusterDns;
@@ -41,7 +43,10 @@ fn read(objects: &[EgressPolicy]) -> Policies {
 }
 
 fn in_force(policies: &Policies) -> Policy {
-    let Selection::Guard(chosen) = policies.select(&agent()) else { panic!("it is not guarded") };
+    let Selection { chosen, invalid: None } = policies.select(&agent()) else {
+        panic!("it is held")
+    };
+    assert!(!chosen.is_empty());
     Policy::compile(&merge(&chosen, "cluster.local")).unwrap()
 }
 
@@ -76,7 +81,7 @@ fn a_policy_selects_by_namespace_and_labels() {
     let mut elsewhere = agent();
     elsewhere.metadata.namespace = Some("other".into());
     for pod in [pod("db", json!({}), json!({})), elsewhere] {
-        assert!(matches!(policies.select(&pod), Selection::None));
+        assert!(policies.select(&pod).is_none());
     }
 }
 
@@ -95,7 +100,8 @@ fn what_cannot_be_enforced_is_an_error_and_holds_the_pods() {
         let policies = read(&[allowing("fine", 1, "a.example"), policy("bad", 1, spec)]);
         let (found, _) = policies.of("ns")[0].bad.as_ref().expect(error);
         assert!(found.contains(error), "{found}");
-        assert!(matches!(policies.select(&agent()), Selection::Hold(_)), "{error}");
+        let Selection { chosen, invalid } = policies.select(&agent());
+        assert_eq!((&*chosen[0].0.name, &*invalid.expect(error).name), ("fine", "bad"));
     }
 }
 
@@ -108,7 +114,11 @@ fn an_invalid_edit_leaves_the_last_good_version() {
 
     let mut namesake = bad.clone();
     namesake.metadata.uid = Some("another".into());
-    assert!(matches!(restarted.succeeded_by([&namesake]).select(&agent()), Selection::Hold(_)));
+    assert!(restarted.succeeded_by([&namesake]).select(&agent()).invalid.is_some());
+
+    let typo = restarted.succeeded_by([&policy("a", 2, json!({ "podSelector": { "app": "x" } }))]);
+    assert!(resolves(&in_force(&typo), "a.example"));
+    assert!(typo.select(&pod("db", json!({}), json!({}))).is_none());
 
     bad.status = Some(json!({ "lastValid": { "generation": 1, "spec": good.spec } }));
     assert!(resolves(&in_force(&read(&[bad])), "a.example"), "on a new node");
@@ -152,6 +162,10 @@ fn each_way_round_the_filter_is_found() {
             json!({ "ephemeralContainers": with(json!({ "drop": ["ALL"], "add": ["cap_bpf"] })) }),
             "adds BPF",
         ),
+        (
+            json!({ "containers": with(json!({ "add": ["DAC_READ_SEARCH"] })) }),
+            "adds DAC_READ_SEARCH",
+        ),
         (json!({ "containers": [{ "securityContext": { "privileged": true } }] }), "privileged"),
     ] {
         assert!(found(spec).contains(text), "{text}");
@@ -162,8 +176,38 @@ fn each_way_round_the_filter_is_found() {
 fn the_admission_policy_refuses_the_same_capabilities() {
     let path = "/../deploy/helm/egresswall/templates/admission.yaml";
     let chart = fs::read_to_string(env!("CARGO_MANIFEST_DIR").to_owned() + path).unwrap();
-    let names = crate::daemon::bypass::CAPABILITIES.map(|(name, _)| name);
-    assert!(chart.contains(&format!("(ALL|{})", names.join("|"))));
+    assert!(chart.contains(&format!("({HARMLESS})$")));
+}
+
+#[test]
+fn no_pod_can_claim_anothers_id() {
+    for (claim, id) in [("0a1b", "0a1b"), ("0a1b-2c3d", "1"), ("0a1b_2c3d", "1")] {
+        let mut pod = agent();
+        pod.metadata.annotations = Some([(MIRROR.to_owned(), claim.to_owned())].into());
+        assert_eq!(pod.id(), id);
+    }
+}
+
+#[test]
+fn a_pod_that_starts_without_the_plugin_is_noticed() {
+    let (new, started) = (agent(), pod("agent", json!({}), json!({ "podIP": "10.0.0.1" })));
+    let since = Instant::now();
+    let later = since + 2 * Attendance::SETTLING;
+    let is_noticed = |first_seen, arrives: bool| {
+        let mut attendance = Attendance::default();
+        if arrives {
+            attendance.note("1", first_seen);
+            attendance.check(&[], since, first_seen).unwrap();
+        }
+        attendance.check(&[&new], since, first_seen).unwrap();
+        let is_noticed = attendance.check(&[&started], since, later).is_err();
+        attendance.note("2", later);
+        attendance.check(&[&started], since, later).unwrap();
+        is_noticed
+    };
+    assert!(is_noticed(later, false));
+    assert!(!is_noticed(later, true));
+    assert!(!is_noticed(since, false));
 }
 
 #[test]
@@ -172,13 +216,13 @@ fn with_no_engine_only_an_unselected_pod_starts() {
     let arrival = Arrival::parse(arguments, "/n".into()).unwrap().unwrap();
     let objects = vec![allowing("a", 1, "a.example")];
     let (none, known) = (Policies::default(), read(&objects));
-    let starts = |known, now| arrival.check_unselected(known, now).is_ok();
+    let starts = |known, now| arrival.check_unselected(known, &["2".into()].into(), now).is_ok();
     assert!(starts(&known, Ok((Vec::new(), None))));
     assert!(starts(&known, Ok((objects.clone(), Some(pod("db", json!({}), json!({})))))));
     assert!(!starts(&none, Ok((objects.clone(), Some(agent())))));
     assert!(!starts(&none, Ok((objects, None))));
-    assert!(starts(&none, Err(anyhow!("outage"))));
-    assert!(!starts(&known, Err(anyhow!("outage"))));
+    assert!(!starts(&none, Err(anyhow!("outage"))));
+    arrival.check_unselected(&known, &["1".into()].into(), Err(anyhow!("outage"))).unwrap();
 
     assert_eq!(Arrival::parse("", "/n".into()).unwrap(), None);
     assert!(Arrival::parse("K8S_POD_NAMESPACE=ns;K8S_POD_NAME=p", "/n".into()).is_err());
@@ -204,7 +248,12 @@ fn our_configuration_follows_the_networks_and_leaves_it_alone() {
         )
     };
     assert!(chain("notes.txt", "").unwrap_err().contains("no network configuration"));
-    chain("20-a.conf", r#"{"cniVersion": "0.3.1", "name": "a", "type": "ptp"}"#).unwrap();
+    let ptp = r#"{"cniVersion": "0.3.1", "name": "a", "type": "ptp"}"#;
+    assert!(chain("20-a.conf", ptp).unwrap_err().contains("cni.binDirectory"));
+    for plugin in ["bin/ptp", "bin/bridge"] {
+        fs::create_dir_all(path(plugin)).unwrap();
+    }
+    chain("20-a.conf", ptp).unwrap();
     assert_eq!(plugins(), json!(["ptp", "egresswall"]));
     chain("10-b.conflist", r#"{"cniVersion": "1.0.0", "name": "b", "plugins": [{"type": "bridge"}, {"type": "portmap"}]}"#).unwrap();
     assert_eq!(plugins(), json!(["bridge", "portmap", "egresswall"]));
@@ -212,7 +261,7 @@ fn our_configuration_follows_the_networks_and_leaves_it_alone() {
     assert_eq!(plugins(), json!(["bridge", "portmap", "egresswall"]));
     assert!(chain("00-a.conf", "{}").unwrap_err().contains("later name"));
     directories.unchain().unwrap();
-    assert_eq!(fs::read_dir(path("")).unwrap().count(), 4);
+    assert_eq!(fs::read_dir(path("")).unwrap().count(), 5);
 }
 
 #[test]

@@ -23,7 +23,13 @@ metricsPort: 9464
 rootsConfigMap: ""
 
 # How many nodes are upgraded at one time.
-maxUnavailable: 10%
+maxSurge: 10%
+
+# How long a replaced pod may stay, to finish the connections that go through its relay.
+drainSeconds: 86400
+
+# Give new nodes the taint egresswall.dev/not-ready, if the cluster has MutatingAdmissionPolicy.
+taintNewNodes: true
 
 # A memory limit would let one pod's events end the resolver of all.
 resources:

@@ -25,14 +25,19 @@ spec:
   variables:
     - name: labels
       expression: object.metadata.?labels.orValue({})
+    # After an invalid edit, the nodes go on with the last valid one.
+    - name: specs
+      expression: "[dyn(params.spec)] + (params.?status.?lastValid.hasValue() ? [dyn(params.status.lastValid.spec)] : [])"
     - name: selected
       expression: >-
-        (!has(params.spec.podSelector.matchLabels) || params.spec.podSelector.matchLabels.all(key,
-          key in variables.labels && variables.labels[key] == params.spec.podSelector.matchLabels[key]))
-        && params.spec.podSelector.?matchExpressions.orValue([]).all(term,
-          (term.key in variables.labels && (term.operator in ['Exists', 'DoesNotExist']
-            || variables.labels[term.key] in term.?values.orValue([])))
-          == (term.operator in ['In', 'Exists']))
+        variables.specs.exists(spec, spec.?mode.orValue('') != 'audit'
+          && spec.podSelector.all(key, key in ['matchLabels', 'matchExpressions'])
+          && (!has(spec.podSelector.matchLabels) || spec.podSelector.matchLabels.all(key,
+            key in variables.labels && variables.labels[key] == spec.podSelector.matchLabels[key]))
+          && spec.podSelector.?matchExpressions.orValue([]).all(term,
+            (term.key in variables.labels && (term.operator in ['Exists', 'DoesNotExist']
+              || variables.labels[term.key] in term.?values.orValue([])))
+            == (term.operator in ['In', 'Exists'])))
     - name: containers
       expression: >-
         dyn(object.spec.containers) + dyn(object.spec).?initContainers.orValue([])
@@ -51,11 +56,11 @@ spec:
     - expression: >-
         !variables.selected || variables.containers.all(container,
           !container.?securityContext.?privileged.orValue(false)
-          && !container.?securityContext.?capabilities.?add.orValue([]).exists(name,
-            name.matches('(?i)^(CAP_)?(ALL|NET_ADMIN|NET_RAW|SYS_MODULE|SYS_RAWIO|SYS_PTRACE|SYS_ADMIN|BPF)$')))
+          && container.?securityContext.?capabilities.?add.orValue([]).all(name, name.matches(
+            '(?i)^(CAP_)?(AUDIT_WRITE|CHOWN|DAC_OVERRIDE|FOWNER|FSETID|KILL|MKNOD|NET_BIND_SERVICE|SETFCAP|SETGID|SETPCAP|SETUID|SYS_CHROOT|IPC_LOCK|SYS_NICE|SYS_RESOURCE)$')))
       message: >-
-        An EgressPolicy selects this pod, so no container can be privileged or add NET_ADMIN, NET_RAW,
-        SYS_MODULE, SYS_RAWIO, SYS_PTRACE, SYS_ADMIN or BPF.
+        An EgressPolicy selects this pod, so no container can be privileged, or add a capability beyond
+        Pod Security's baseline, IPC_LOCK, SYS_NICE and SYS_RESOURCE.
     - expression: >-
         !variables.selected || variables.containers.all(container,
           container.?securityContext.?capabilities.?drop.orValue([]).exists(name, name.matches('(?i)^(ALL|NET_RAW)$')))
@@ -69,6 +74,13 @@ spec:
   validationActions: [Deny]
   # Each EgressPolicy in the pod's namespace.
   paramRef: { selector: {}, parameterNotFoundAction: Allow }
+{{- range list "egresswall-node" "egresswall-controller" "egresswall-static-pods" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: { name: {{ . }} }
+spec: { policyName: {{ . }}, validationActions: [Deny] }
+{{- end }}
 ---
 # RBAC cannot tie an account to one node, and a pod's status is a way to its labels.
 apiVersion: admissionregistration.k8s.io/v1
@@ -89,9 +101,40 @@ spec:
         && object.metadata.?annotations == oldObject.metadata.?annotations
       message: egresswall may change only the status of pods on its own node.
 ---
+# Nor can RBAC tie an account to one taint.
 apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata: { name: egresswall-node }
+kind: ValidatingAdmissionPolicy
+metadata: { name: egresswall-controller }
 spec:
-  policyName: egresswall-node
-  validationActions: [Deny]
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - { apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes] }
+  matchConditions:
+    - name: ours
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:egresswall-controller'
+  validations:
+    - expression: >-
+        object.?spec.?taints.orValue([])
+          == oldObject.?spec.?taints.orValue([]).filter(taint, taint.key != 'egresswall.dev/not-ready')
+        && object.?spec.?unschedulable == oldObject.?spec.?unschedulable
+        && object.metadata.?labels == oldObject.metadata.?labels
+        && object.metadata.?annotations == oldObject.metadata.?annotations
+        && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+        && object.metadata.?finalizers == oldObject.metadata.?finalizers
+      message: egresswall may only remove its own taint from a node.
+---
+# The annotation says which cgroup a static pod has, so a false one would claim another pod's.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: { name: egresswall-static-pods }
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - { apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods] }
+  validations:
+    - expression: >-
+        !('kubernetes.io/config.mirror' in object.metadata.?annotations.orValue({}))
+        || request.userInfo.username.startsWith('system:node:')
+      message: Only a node may make a pod with the annotation kubernetes.io/config.mirror.

@@ -1,4 +1,4 @@
-# It only reports. Enforcement goes on without it.
+# It writes each policy's status, and opens new nodes to pods. Enforcement goes on without it.
 apiVersion: apps/v1
 kind: Deployment
 metadata: { name: egresswall-controller, namespace: {{ .Release.Namespace }} }
@@ -12,6 +12,7 @@ spec:
       labels: {{ include "egresswall.labels" "controller" }}
     spec:
       serviceAccountName: egresswall-controller
+      priorityClassName: system-cluster-critical
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: { kubernetes.io/os: linux }
       tolerations: [{ key: egresswall.dev/not-ready, operator: Exists }]

@@ -5,11 +5,17 @@ spec:
   selector:
     matchLabels: {{ include "egresswall.labels" "node" }}
   updateStrategy:
-    rollingUpdate: { maxUnavailable: {{ .Values.maxUnavailable }} }
+    # The new pod starts beside the old one, and takes over from it.
+    rollingUpdate: { maxSurge: {{ .Values.maxSurge }}, maxUnavailable: 0 }
   template:
     metadata:
       labels: {{ include "egresswall.labels" "node" }}
+      {{- with .Values.metricsPort }}
+      # Not a container port, which two pods on the host's network could not both have.
+      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "{{ . }}" }
+      {{- end }}
     spec:
+      terminationGracePeriodSeconds: {{ int .Values.drainSeconds }}
       serviceAccountName: egresswall-node
       priorityClassName: system-node-critical
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
@@ -28,6 +34,7 @@ spec:
             - kubernetes
             - node
             - --node=$(NODE_NAME)
+            - --generation=$(GENERATION)
             {{- include "egresswall.installation" . | nindent 12 }}
             - --cni-bin={{ .Values.cni.binDirectory }}
             - --cni-config={{ .Values.cni.configDirectory }}
@@ -35,10 +42,10 @@ spec:
             {{- if .Values.metricsPort }}
             - --metrics-address=$(NODE_ADDRESS)
             - --metrics-port={{ .Values.metricsPort }}
-          ports: [{ name: metrics, containerPort: {{ .Values.metricsPort }} }]
             {{- end }}
           env:
             - { name: NODE_NAME, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
+            - { name: GENERATION, valueFrom: { fieldRef: { fieldPath: "metadata.labels['pod-template-generation']" } } }
             - { name: NODE_ADDRESS, valueFrom: { fieldRef: { fieldPath: status.hostIP } } }
           readinessProbe:
             exec: { command: [egresswall, kubernetes, ready] }

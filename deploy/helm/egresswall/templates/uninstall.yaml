@@ -25,6 +25,8 @@ spec:
     spec:
       serviceAccountName: egresswall-uninstall
       restartPolicy: OnFailure
+      # It must start even where the CNI plugin is broken.
+      hostNetwork: true
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: { kubernetes.io/os: linux }
       tolerations: [{ key: egresswall.dev/not-ready, operator: Exists }]

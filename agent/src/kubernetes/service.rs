@@ -1,0 +1,182 @@
+//! The life of the DaemonSet's process: it takes the node over, serves it, and then hands it on or
+//! clears it up.
+
+use std::convert::Infallible;
+use std::fs::{self, File};
+use std::net::IpAddr;
+use std::os::fd::AsFd;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::apps::v1::DaemonSet;
+use kube::{Api, ResourceExt};
+use tokio::io::AsyncReadExt;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::{JoinSet, block_in_place};
+use tokio::time::{sleep, timeout};
+
+use super::api::{Cluster, in_time};
+use super::handover::{self, Inheritance};
+use super::install::{Directories, Installer, allow_missing};
+use super::node::Node;
+use super::pod::{GUARDED, PodExt};
+use super::{Installation, NAME, plugin, reports};
+use crate::{control, daemon, engine};
+
+/// How long a pod that is being deleted serves on, for the one that replaces it to start.
+const SUCCESSOR_WAIT: Duration = Duration::from_secs(30);
+const RETRY: Duration = Duration::from_secs(10);
+/// How long the container runtime may take to notice that the plugin is out of the chain.
+const UNCHAINING: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub struct NodeOptions {
+    #[command(flatten)]
+    pub(super) installation: Installation,
+
+    #[command(flatten)]
+    pub(super) directories: Directories,
+
+    /// This node's name
+    #[arg(long)]
+    pub(super) node: String,
+
+    /// That of this pod's template. It takes over from no engine of a later one
+    #[arg(long, value_name = "NUMBER", default_value_t = 0)]
+    generation: u64,
+
+    /// kubelet's cgroupRoot
+    #[arg(long, value_name = "PATH", default_value = "/")]
+    pub(super) cgroup_root: String,
+
+    /// Serve Prometheus metrics at this address
+    #[arg(long, value_name = "IP")]
+    pub(super) metrics_address: Option<IpAddr>,
+
+    #[arg(long, value_name = "PORT", default_value_t = 9464)]
+    pub(super) metrics_port: u16,
+}
+
+/// Serves until it is told to stop. Pods stay guarded, unless the DaemonSet is being deleted.
+pub fn serve_node(options: NodeOptions) -> Result<Infallible> {
+    // A container's own view of the cgroup tree ends at itself.
+    let cgroups = File::open("/proc/1/ns/cgroup").context("cannot see the node's first process")?;
+    rustix::thread::move_into_link_name_space(cgroups.as_fd(), None)
+        .context("cannot enter the node's cgroup namespace")?;
+    let runtime = engine::runtime()?;
+    let outcome = runtime.block_on(live(options.into()));
+    if let Err(error) = &outcome {
+        tracing::error!("{error:#}");
+    }
+    // Without unwinding, which would take the pins out of the maps.
+    std::process::exit(outcome.is_err().into())
+}
+
+async fn live(options: Arc<NodeOptions>) -> Result<()> {
+    let cluster = Arc::new(Cluster::watch(&options.node)?);
+    let Inheritance { listeners, lock, predecessor } =
+        block_in_place(|| handover::take_over(options.generation));
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut successor = Box::pin(handover::await_successor(options.generation)?);
+
+    // The plugin does not wait for the engine: where that cannot start, selected pods must not.
+    let installer = Arc::new(Installer::new(options.clone(), cluster.clone()));
+    let mut tasks = JoinSet::new();
+    tasks.spawn(installer.clone().keep_installed());
+    let node = Arc::new(OnceLock::new());
+    tasks.spawn({
+        let (options, cluster, node) = (options.clone(), cluster.clone(), node.clone());
+        let (listeners, may_retry) = (listeners.clone(), predecessor.is_none());
+        async move {
+            let started = loop {
+                match block_in_place(|| Node::start(&options, &cluster, &installer, &listeners)) {
+                    Err(error) if may_retry => tracing::error!("cannot guard pods: {error:#}"),
+                    started => break started?,
+                }
+                sleep(RETRY).await;
+            };
+            node.get_or_init(|| started).clone().serve().await
+        }
+    });
+
+    let heir = tokio::select! {
+        heir = &mut successor => Some(heir),
+        _ = terminate.recv() => None,
+        Some(ended) = tasks.join_next() => match ended?? {},
+    };
+    let is_stopping = heir.is_none();
+    let has_pods = node.get().is_some_and(|node| !node.engine.sandboxes().is_empty());
+    let heir = if is_stopping && has_pods && !is_being_uninstalled(&options, &cluster).await {
+        timeout(SUCCESSOR_WAIT, &mut successor).await.ok()
+    } else {
+        heir
+    };
+    let is_uninstall = heir.is_none() && is_being_uninstalled(&options, &cluster).await;
+    drop(successor);
+    tasks.shutdown().await;
+    if let Some(node) = node.get() {
+        node.retire().await;
+    }
+    if is_uninstall {
+        return clear_up(&options, &cluster).await;
+    }
+    let heir = heir.map(|heir| block_in_place(|| listeners.hand_to(heir))).transpose()?;
+    listeners.close();
+    drop(lock);
+    tracing::info!(has_successor = heir.is_some(), "retired; what is guarded stays closed");
+
+    // An exit before the pod is deleted has kubelet start it again, which is right only if the
+    // successor has died.
+    let finish = async {
+        if let Some(node) = node.get() {
+            node.engine.finish_relaying().await;
+        }
+    };
+    let dismissal = async {
+        if let Some(mut heir) = heir.filter(|_| !is_stopping) {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = heir.read_u8() => anyhow::bail!("the engine that took over has ended"),
+            }
+        }
+        Ok(())
+    };
+    tokio::try_join!(
+        async {
+            finish.await;
+            Ok(())
+        },
+        dismissal
+    )
+    .map(drop)
+}
+
+/// Only the API server's word counts. Whatever else stops this pod leaves the others guarded.
+async fn is_being_uninstalled(options: &NodeOptions, cluster: &Cluster) -> bool {
+    let sets =
+        Api::<DaemonSet>::namespaced(cluster.client.clone(), &options.installation.namespace);
+    let found = in_time(sets.get_metadata_opt(NAME)).await;
+    found.is_ok_and(|set| set.is_none_or(|set| set.metadata.deletion_timestamp.is_some()))
+}
+
+async fn clear_up(options: &NodeOptions, cluster: &Cluster) -> Result<()> {
+    options.directories.unchain()?;
+    block_in_place(daemon::remove_files)?;
+    for pod in cluster.pods.all().into_iter().flatten() {
+        if pod.condition(GUARDED).is_some()
+            && reports::set_condition(&cluster.client, &pod, None).await.is_err()
+        {
+            tracing::warn!("cannot remove the condition of {}", pod.name_any());
+        }
+    }
+    sleep(UNCHAINING).await;
+    options.directories.remove_program()?;
+    let files =
+        [plugin::ACCESS, plugin::POLICIES, plugin::UNSELECTED, plugin::SOCKET, handover::SOCKET];
+    for file in files.map(Into::into).into_iter().chain([control::daemon_socket()]) {
+        allow_missing(fs::remove_file(file))?;
+    }
+    tracing::info!("uninstalled; this node's pods are no longer guarded");
+    Ok(())
+}
