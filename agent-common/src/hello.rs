@@ -167,8 +167,7 @@ impl Hello {
         } else {
             let value = core::mem::take(&mut self.value);
             if !self.end_field(value) {
-                self.progress = Progress::Malformed;
-                return;
+                return self.fail();
             }
         }
         self.check_end();
@@ -181,14 +180,20 @@ impl Hello {
                 self.record_type = byte;
                 may_open_tls(byte)
             }
-            1 => {
-                self.is_tls |= byte == MAJOR_VERSION;
+            1 if self.is_tls || byte == MAJOR_VERSION => {
+                self.is_tls = true;
                 byte == MAJOR_VERSION && self.record_type == HANDSHAKE
             }
+            // Go takes a first record of such a version, so it is TLS if the rest fits.
+            1 => byte < 0x10,
             2 => true,
             3 => {
                 self.record_left = u32::from(byte) << 8;
                 true
+            }
+            _ if self.record_type == ALERT => {
+                self.is_tls = self.record_left == 0 && byte == 2;
+                false
             }
             _ => {
                 self.record_left |= u32::from(byte);
@@ -197,8 +202,13 @@ impl Hello {
         };
         self.header += 1;
         if !valid {
-            self.progress = if self.is_tls { Progress::Malformed } else { Progress::NotTls };
+            self.fail();
         }
+    }
+
+    #[inline(always)]
+    fn fail(&mut self) {
+        self.progress = if self.is_tls { Progress::Malformed } else { Progress::NotTls };
     }
 
     #[inline(always)]
@@ -221,7 +231,10 @@ impl Hello {
     #[inline(always)]
     fn end_field(&mut self, value: u32) -> bool {
         match self.field {
-            Field::Type => value == CLIENT_HELLO && self.expect(0, Field::Length, 3),
+            Field::Type => {
+                self.is_tls |= value == CLIENT_HELLO;
+                value == CLIENT_HELLO && self.expect(0, Field::Length, 3)
+            }
             Field::Length => {
                 self.hello_left = value;
                 value <= MAX_HELLO && self.expect(VERSION_AND_RANDOM, Field::SessionLength, 1)

@@ -123,7 +123,7 @@ pub struct Process {
     pub thread: u32,
 }
 
-/// Where a socket stands. For UDP it speaks of the last destination only.
+/// Where a socket stands. For UDP it says only whether the last datagram was refused.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct State(pub u8);

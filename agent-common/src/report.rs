@@ -29,6 +29,8 @@ impl Finding {
     pub const INBOUND: Self = Self(7);
     /// Never reported. The engine counts lost reports under it.
     pub const LOST: Self = Self(8);
+    /// The source address is not one of this host's.
+    pub const FOREIGN_SOURCE: Self = Self(9);
 }
 
 /// What makes two reports repeats of each other. The map of these holds the count of repeats.
@@ -68,7 +70,9 @@ pub struct Report {
     pub source: Endpoint,
     pub peer: Endpoint,
     /// Non-zero when this was reported before, and is sent only for the socket's sake.
-    pub again: u32,
+    pub again: u8,
+    /// The device that the socket is bound to, least significant byte first.
+    pub interface: [u8; 3],
     pub name: [u8; NAME_BYTES],
 }
 
@@ -76,8 +80,8 @@ impl Report {
     /// All that a kind tells by itself.
     pub fn of_kind(kind: Kind) -> Self {
         let process = Process { name: kind.process_name, pid: 0, thread: 0 };
-        let (source, peer) = Default::default();
-        Self { cookie: 0, kind, process, source, peer, again: 0, name: [0; NAME_BYTES] }
+        let (source, peer, interface) = Default::default();
+        Self { cookie: 0, kind, process, source, peer, again: 0, interface, name: [0; NAME_BYTES] }
     }
 }
 

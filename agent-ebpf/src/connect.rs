@@ -30,6 +30,14 @@ pub fn connect<const V6: bool>(call: &Call<V6>) -> bool {
     (socket.generation, socket.server_name.0[0]) = (kernel::config().generation, 0);
     kernel::note_caller(&mut socket.process);
 
+    if !local::may_send_from(&call.sock().local().address) {
+        emit::report(socket, &Facts::new(Finding::FOREIGN_SOURCE, TCP));
+        // Not with a RST, which would go to that address.
+        if kernel::config().audit == 0 {
+            socket.state = State::REFUSED;
+            return false;
+        }
+    }
     socket.state = judge(call, socket);
     if socket.state != State::REFUSED {
         // The mark outlives a failed attempt.

@@ -18,12 +18,22 @@ pub struct Facts<'a> {
     /// kernel's BTF has no form for an `Option` of both.
     pub waiting: Option<&'a Endpoint>,
     pub cookie: u64,
+    pub interface: u32,
 }
 
 impl Facts<'_> {
     #[inline(always)]
     pub fn new(finding: Finding, protocol: u8) -> Self {
-        Self { finding, protocol, name_tag: 0, again: false, name: None, waiting: None, cookie: 0 }
+        Self {
+            finding,
+            protocol,
+            name_tag: 0,
+            again: false,
+            name: None,
+            waiting: None,
+            cookie: 0,
+            interface: 0,
+        }
     }
 }
 
@@ -65,6 +75,8 @@ pub fn report(socket: &Socket, facts: &Facts) {
             report.peer = socket.peer;
             report.again = counted.into();
             report.cookie = facts.cookie;
+            [report.interface[0], report.interface[1], report.interface[2], _] =
+                facts.interface.to_le_bytes();
             if let Some(source) = facts.waiting {
                 report.source = *source;
             }

@@ -40,8 +40,10 @@ mod sockets;
 mod stream;
 
 use agent_common::maps::INSIDE_PRIORITY;
-use aya_ebpf::macros::{cgroup_skb, cgroup_sock, cgroup_sock_addr, lsm_cgroup, socket_filter};
-use aya_ebpf::programs::{LsmContext, SkBuffContext, SockAddrContext, SockContext};
+use aya_ebpf::macros::{
+    cgroup_skb, cgroup_sock, cgroup_sock_addr, cgroup_sockopt, lsm_cgroup, socket_filter,
+};
+use aya_ebpf::programs::{LsmContext, SkBuffContext, SockAddrContext, SockContext, SockoptContext};
 
 use crate::kernel::{Call, Skb};
 use crate::packet::Packet;
@@ -56,6 +58,12 @@ fn create(context: SockContext) -> i32 {
     } else {
         kernel::fail(kernel::EPROTONOSUPPORT)
     }
+}
+
+#[cgroup_sockopt(setsockopt)]
+fn setsockopt(context: SockoptContext) -> i32 {
+    let is_refused = sockets::joins_group(kernel::option(&context)) && kernel::config().audit == 0;
+    if is_refused { DROP } else { PASS }
 }
 
 /// Defines a hook on a socket call for both IP versions.

@@ -25,7 +25,14 @@ pub enum Receiver {
 impl Receiver {
     #[inline(always)]
     pub fn of(sock: Sock) -> Self {
-        let Some(socket) = SOCKETS.of(sock) else { return Self::Outsider };
+        let Some(socket) = SOCKETS.of(sock) else {
+            // Another engine's doors are in no map of ours.
+            return if sock.priority() == INSIDE_PRIORITY {
+                Self::OthersDoor
+            } else {
+                Self::Outsider
+            };
+        };
         let connected = sock.is_tcp() && !sock.is_listening();
         match (socket.sandbox == kernel::config().sandbox, socket.state == State::DOOR) {
             (false, false) => Self::Outsider,
@@ -40,6 +47,13 @@ impl Receiver {
 #[inline(always)]
 pub fn is_this_host(address: &Address) -> bool {
     address.is_loopback() || kernel::prefix(kernel::config().own_addresses, address).is_some()
+}
+
+/// Over IPv6 anyone can send from any address. Replies and errors would then go there, with what
+/// they quote, from sockets that no program of ours sees.
+#[inline(never)]
+pub fn may_send_from(address: &Address) -> bool {
+    address.is_v4() || address.is_unspecified() || is_this_host(address)
 }
 
 /// Finds who would get a packet on the loopback interface, and vouches for it if it stays inside.

@@ -48,14 +48,22 @@ impl Packet {
             }
             20
         } else {
-            let next = words[1].to_ne_bytes()[2];
+            let (mut next, mut transport) = (words[1].to_ne_bytes()[2], 40);
+            // The kernel itself gives a segment of over 64 KiB a header that holds only its length.
+            let mut jumbo = [0];
+            if u32::from_be(words[1]) >> 8 == 0
+                && skb.words(40, &mut jumbo)
+                && jumbo[0] == u32::from_ne_bytes([Protocol::Tcp as u8, 0, 0xc2, 4])
+            {
+                (next, transport) = (Protocol::Tcp as u8, 48);
+            }
             self.protocol = if next == ICMP_V6 { Protocol::Icmp as u8 } else { next };
             if !skb.words(8, &mut self.source.address.0)
                 || !skb.words(24, &mut self.destination.address.0)
             {
                 return false;
             }
-            40
+            transport
         };
         if self.protocol == Protocol::Tcp as u8 {
             if !skb.words(transport, &mut words) {

@@ -26,6 +26,17 @@ pub fn create(sock: Sock) -> bool {
     ping || sock.is_udp() || kernel::config().audit != 0
 }
 
+/// Whether a socket option joins a multicast or anycast group. The kernel would announce that on
+/// the link, group and all, from a socket that no program of ours sees.
+#[inline(always)]
+pub fn joins_group((level, name): (i32, i32)) -> bool {
+    const IP: i32 = 0;
+    const IPV6: i32 = 41;
+    // MCAST_JOIN_GROUP and _SOURCE_GROUP; IP_ADD_MEMBERSHIP and _SOURCE_MEMBERSHIP;
+    // IPV6_ADD_MEMBERSHIP and IPV6_JOIN_ANYCAST.
+    matches!((level, name), (IP | IPV6, 42 | 46) | (IP, 35 | 39) | (IPV6, 20 | 27))
+}
+
 /// The socket's storage, marked as this sandbox's.
 #[inline(always)]
 pub fn adopt(sock: Sock) -> Option<&'static mut Socket> {

@@ -33,7 +33,11 @@ pub fn egress(skb: Skb, sock: Sock) -> bool {
         socket.state = State::INBOUND;
     }
     if socket.state == State::INBOUND {
-        return plain && answer(skb, &packet.destination.address, packet.source.port, socket);
+        // `call` holds no lock, and so can mark a socket that has since stopped listening.
+        let has_dialled = packet.is_syn() || (peer.port != 0 && socket.peer == peer);
+        return plain
+            && !has_dialled
+            && answer(skb, &packet.destination.address, packet.source.port, socket);
     }
 
     // The verdict is about the socket's peer. The packet's may differ, since NAT has run by now.
@@ -147,7 +151,8 @@ fn end(skb: Skb, sock: Sock, socket: &mut Socket, finding: Finding) -> bool {
     socket.state = State::OPEN;
     if kernel::config().audit == 0 {
         socket.state = State::ENDED;
-        (facts.waiting, facts.cookie) = (Some(&source), skb.cookie());
+        (facts.waiting, facts.cookie, facts.interface) =
+            (Some(&source), skb.cookie(), sock.interface());
     }
     emit::report(socket, &facts);
     false
@@ -157,10 +162,10 @@ fn end(skb: Skb, sock: Sock, socket: &mut Socket, finding: Finding) -> bool {
 #[inline(always)]
 fn remind(skb: Skb, sock: Sock, socket: &Socket) -> bool {
     let source = sock.local();
-    let (waiting, cookie) = (Some(&source), skb.cookie());
+    let (waiting, cookie, interface) = (Some(&source), skb.cookie(), sock.interface());
     emit::report(
         socket,
-        &Facts { again: true, waiting, cookie, ..Facts::new(Finding::DESTINATION, TCP) },
+        &Facts { again: true, waiting, cookie, interface, ..Facts::new(Finding::DESTINATION, TCP) },
     );
     false
 }

@@ -12,6 +12,7 @@ use crate::{setup, vm};
 const ON_OLD_KERNEL: &[&str] = &[
     "controls::",
     "datapath::",
+    "daemon::attach::a_workload_cannot_speak",
     "daemon::attach::earlier",
     "daemon::reload::a_removed",
     "daemon::restart::a_restart",

@@ -120,9 +120,16 @@ impl Handshake {
     }
 }
 
-/// Someone outside who sent a datagram to a socket of a sandbox.
+/// When a socket last sent a datagram that a rule allowed, and under which policy.
 #[repr(C)]
-pub struct Caller {
+pub struct Flow {
+    pub generation: u32,
+    pub seconds: u32,
+}
+
+/// A socket of a sandbox, and the other end of a datagram.
+#[repr(C)]
+pub struct Contact {
     pub cookie: u64,
     pub sandbox: SandboxId,
     pub endpoint: Endpoint,
@@ -156,7 +163,9 @@ pub static HANDSHAKES: Storage<Handshake, ON_DEMAND> = Map::new();
 #[btf_map]
 pub static ASKERS: Recent<AskerKey, Asker> = Map::new();
 #[btf_map]
-pub static CALLERS: Recent<Caller, u32> = Map::new();
+pub static CALLERS: Recent<Contact, u32> = Map::new();
+#[btf_map]
+pub static FLOWS: Recent<Contact, Flow> = Map::new();
 #[btf_map]
 pub static REPEATS: Recent<Kind, u64> = Map::new();
 /// How much of each count the engine has logged. Only the engine uses it, and it outlives one.

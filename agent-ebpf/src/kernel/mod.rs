@@ -17,7 +17,7 @@ use aya_ebpf::helpers::generated as helper;
 pub use call::Call;
 pub use maps::*;
 pub use skb::Skb;
-pub use sock::{Sock, created, created_unix, unix_listener, unix_receiver};
+pub use sock::{Sock, created, created_unix, option, unix_listener, unix_receiver};
 
 pub const ECONNREFUSED: i32 = 111;
 pub const EPROTONOSUPPORT: i32 = 93;

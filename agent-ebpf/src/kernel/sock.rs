@@ -6,7 +6,7 @@ use agent_common::maps::Endpoint;
 use agent_common::{Address, Protocol};
 use aya_ebpf::bindings::{BPF_TCP_LISTEN, bpf_sock, bpf_sock_tuple};
 use aya_ebpf::helpers::generated as helper;
-use aya_ebpf::programs::{LsmContext, SockContext};
+use aya_ebpf::programs::{LsmContext, SockContext, SockoptContext};
 
 const AF_UNIX: i32 = 1;
 const AF_INET: u32 = 2;
@@ -93,6 +93,11 @@ impl Sock {
         field!(self.0, mark)
     }
 
+    #[inline(always)]
+    pub fn priority(self) -> u32 {
+        field!(self.0, priority)
+    }
+
     /// The interface that the socket is bound to, or 0.
     #[inline(always)]
     pub fn interface(self) -> u32 {
@@ -163,6 +168,15 @@ pub(super) fn receiver<T>(
 #[inline(always)]
 pub fn created(context: &SockContext) -> Sock {
     Sock(context.sock)
+}
+
+/// The level and name of an option that is being set.
+#[inline(always)]
+pub fn option(context: &SockoptContext) -> (i32, i32) {
+    // SAFETY: the hook may write this field. Zero has the kernel use the caller's own value, where
+    // an older one would refuse a value that is longer than a page.
+    unsafe { (&raw mut (*context.sockopt).optlen).write_volatile(0) };
+    (field!(context.sockopt, level), field!(context.sockopt, optname))
 }
 
 /// The start of the kernel's `struct socket`. Were `sk` elsewhere, the verifier would say so.

@@ -74,7 +74,14 @@ impl Hook {
     }
 }
 
-fn answer(agent: Agent, policy: Option<PathBuf>) -> Result<ExitCode> {
+/// The agent, if the arguments are just `hook AGENT`. Building the whole command line would take a
+/// fifth of such a call.
+pub fn agent_alone() -> Option<Agent> {
+    let [verb, agent] = &Vec::from_iter(std::env::args_os().skip(1))[..] else { return None };
+    clap::ValueEnum::from_str(agent.to_str().filter(|_| verb == "hook")?, false).ok()
+}
+
+pub fn answer(agent: Agent, policy: Option<PathBuf>) -> Result<ExitCode> {
     ensure!(
         !io::stdin().is_terminal(),
         "an agent runs this, with a call on standard input. `egresswall hook install` sets that up"

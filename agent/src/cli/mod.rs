@@ -104,6 +104,9 @@ pub fn main() -> ExitCode {
     if let Some(status) = crate::kubernetes::plugin() {
         return status;
     }
+    if let Some(agent) = hook::agent_alone() {
+        return hook::answer(agent, None).unwrap_or_else(no_answer);
+    }
     let command = match Cli::try_parse() {
         Ok(cli) => cli.command,
         // Any other status would pass for the wrapped command's.

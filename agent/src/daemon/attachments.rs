@@ -253,8 +253,10 @@ impl Entry {
     }
 
     fn inspect(&self, cgroup: &Path, unit: Option<&Unit>, caller: Option<u32>) -> BTreeSet<String> {
-        let policy_files =
-            &Policy::compile(&self.sources).map(|policy| policy.files).unwrap_or_default();
+        let policy_files = &match &self.sandbox {
+            Some(sandbox) => sandbox.policy().files.clone(),
+            None => Policy::compile(&self.sources).map(|policy| policy.files).unwrap_or_default(),
+        };
         let mut inspection = Inspection { cgroup, policy_files, findings: BTreeSet::new() };
         inspection.processes(|process| Some(process.pid) == caller);
         unit.iter().for_each(|unit| inspection.unit(unit));

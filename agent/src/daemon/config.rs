@@ -120,6 +120,10 @@ impl Loaded {
 
 /// Reads a policy of which the daemon can enforce every part.
 pub fn read_policy(path: &Path) -> Result<Sources> {
+    compile_policy(path).map(|(sources, _)| sources)
+}
+
+fn compile_policy(path: &Path) -> Result<(Sources, Policy)> {
     // A pipe would hold the daemon up, and could not be read again.
     ensure!(
         path.is_file(),
@@ -127,7 +131,7 @@ pub fn read_policy(path: &Path) -> Result<Sources> {
         printable_path(path)
     );
     let sources = Sources::read(&Request::file(path.to_owned()))?;
-    Policy::compile(&sources)?;
+    let policy = Policy::compile(&sources)?;
     for (label, text) in sources.texts() {
         let document: toml::Table = toml::from_str(text)?;
         let commands = document.get("commands").and_then(|commands| commands.get("unsandboxed"));
@@ -147,12 +151,12 @@ pub fn read_policy(path: &Path) -> Result<Sources> {
             );
         }
     }
-    Ok(sources)
+    Ok((sources, policy))
 }
 
 fn read_host_policy(path: &Path) -> Result<Sources> {
-    let sources = read_policy(path)?;
-    for file in Policy::compile(&sources)?.files {
+    let (sources, policy) = compile_policy(path)?;
+    for file in policy.files {
         if let Some(path) = changeable_by(&file, |uid| uid != 0) {
             bail!(
                 "the host policy must be root's alone, and others can change {}. Use `chown root` \

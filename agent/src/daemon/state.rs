@@ -44,6 +44,9 @@ impl Saved {
             for entry in &mut saved.entries {
                 entry.sources = read_policy(&entry.attachment.policy).unwrap_or_default();
             }
+            if let Some(namespace) = &mut saved.namespace {
+                namespace.sources = read_policy(&namespace.attachment.policy).unwrap_or_default();
+            }
         }
         Ok(saved)
     }

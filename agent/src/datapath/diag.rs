@@ -28,11 +28,18 @@ const LISTEN: u32 = 10;
 const HEADER: usize = 16;
 const MESSAGE: usize = 72;
 
-/// A socket that is connected, bound or listening.
-pub struct Flow {
+/// What the kernel finds a socket by.
+pub struct SocketId {
     pub source: Endpoint,
     pub peer: Endpoint,
+    /// The device that it is bound to, or 0.
+    pub interface: u32,
     pub cookie: u64,
+}
+
+/// A socket that is connected, bound or listening.
+pub struct Flow {
+    pub id: SocketId,
     pub inode: u64,
     pub cgroup_id: u64,
     /// What the programs have stored with it.
@@ -55,19 +62,22 @@ impl Diag {
         let diag = Self::unchecked()?;
         // Nothing is connected between these ends, so a kernel that can reset finds no socket.
         let nowhere = Endpoint { address: Address::LOOPBACK_V4, port: 0 };
-        diag.reset(&nowhere, &nowhere, u64::MAX - 1).map(|()| diag)
+        let id = SocketId { source: nowhere, peer: nowhere, interface: 0, cookie: u64::MAX - 1 };
+        diag.reset(&id).map(|()| diag)
     }
 
     /// Aborts a TCP socket, if it is still there. The cookie rules out a later one on its ports.
-    pub fn reset(&self, source: &Endpoint, peer: &Endpoint, cookie: u64) -> io::Result<()> {
+    pub fn reset(&self, id: &SocketId) -> io::Result<()> {
+        let SocketId { source, peer, interface, cookie } = id;
         let family = if peer.address.is_v4() { libc::AF_INET } else { libc::AF_INET6 };
         // Any state, and then an `inet_diag_sockid`.
         let mut id = [[0xff; 4], ports(source, peer)].concat();
-        for (end, length) in [(source, 24), (peer, 44)] {
+        for (end, length) in [(source, 24), (peer, 40)] {
             id.extend(octets(end.address));
             id.resize(length, 0);
         }
-        id.extend([cookie as u32, (cookie >> 32) as u32].map(u32::to_ne_bytes).as_flattened());
+        let words = [*interface, *cookie as u32, (cookie >> 32) as u32];
+        id.extend(words.map(u32::to_ne_bytes).as_flattened());
         let gone =
             |error: &io::Error| matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESTALE));
         match self.exchange(DESTROY, libc::NLM_F_ACK, family, Protocol::Tcp, &id, |_| {}) {
@@ -173,9 +183,12 @@ fn flow(message: &[u8]) -> Option<Flow> {
     let attributes = message.get(MESSAGE..)?;
     let stored = || find(find(find(attributes, STORAGES)?, STORAGE)?, STORAGE_VALUE);
     Some(Flow {
-        source: endpoint(4, 8)?,
-        peer: endpoint(6, 24)?,
-        cookie: word(44)? | word(48)? << 32,
+        id: SocketId {
+            source: endpoint(4, 8)?,
+            peer: endpoint(6, 24)?,
+            interface: word(40)? as u32,
+            cookie: word(44)? | word(48)? << 32,
+        },
         inode: word(68)?,
         cgroup_id: find(attributes, CGROUP_ID)
             .and_then(|id| number(id, 0))

@@ -8,6 +8,7 @@ use agent_common::report::Report;
 use agent_common::{Address, Protocol};
 use socket2::{Domain, SockFilter, Socket, Type};
 
+use super::diag::SocketId;
 use super::nftables::RefusalTable;
 use super::{Diag, Error};
 
@@ -46,7 +47,9 @@ impl Refuser {
         match report.kind.protocol {
             _ if report.cookie == 0 => Ok(()),
             protocol if protocol == Protocol::Tcp as u8 => {
-                self.diag.reset(&report.source, &report.peer, report.cookie)
+                let Report { source, peer, interface: [low, middle, high], cookie, .. } = *report;
+                let interface = u32::from_le_bytes([low, middle, high, 0]);
+                self.diag.reset(&SocketId { source, peer, interface, cookie })
             }
             protocol if protocol == Protocol::Udp as u8 => {
                 self.prohibit(&report.source, &report.peer, false)

@@ -11,7 +11,9 @@ use std::{array, task};
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use nix::sys::socket::{MsgFlags, MultiHeaders, SockaddrStorage, recvmmsg, sendmmsg};
+use nix::sys::socket::{
+    ControlMessage, MsgFlags, MultiHeaders, SockaddrStorage, recvmmsg, sendmsg,
+};
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
 
@@ -20,50 +22,55 @@ use super::resolver::Waiting;
 use super::{Client, Resolver};
 
 const BATCH: usize = 32;
+/// It fits the smallest packet that IPv6 has to carry.
+const LONGEST_SEGMENT: usize = 1232;
 
 thread_local! {
     /// A host has thousands of listeners but few threads, so the threads own the buffers.
     static BUFFERS: RefCell<(Vec<u8>, Replies)> = RefCell::new((vec![0; BATCH * MAX_QUERY], Replies::default()));
 }
 
-/// Replies that are sent with one system call.
+/// Replies that are sent together.
 #[derive(Default)]
 struct Replies {
     bytes: Vec<u8>,
-    spans: Vec<Range<usize>>,
-    peers: Vec<Option<SockaddrStorage>>,
+    spans: Vec<(SocketAddr, Range<usize>)>,
 }
 
 impl Replies {
     /// Addresses to `peer` whatever was appended to `bytes` since the last call.
     fn seal(&mut self, peer: SocketAddr) {
-        let start = self.spans.last().map_or(0, |span| span.end);
+        let start = self.spans.last().map_or(0, |(_, span)| span.end);
         if start < self.bytes.len() {
-            self.spans.push(start..self.bytes.len());
-            self.peers.push(Some(peer.into()));
+            self.spans.push((peer, start..self.bytes.len()));
         }
     }
 
+    /// Those of one length for one peer go through the network stack as one packet, which the
+    /// kernel cuts up at the peer's socket. That passage is most of what a cached lookup costs.
     fn send(&mut self, socket: &UdpSocket) {
-        let slices: Vec<_> =
-            self.spans.iter().map(|span| [IoSlice::new(&self.bytes[span.clone()])]).collect();
-        let mut done = 0;
-        while done < slices.len() {
-            let mut headers = MultiHeaders::preallocate(slices.len() - done, None);
-            let sent = sendmmsg(
-                socket.as_raw_fd(),
-                &mut headers,
-                &slices[done..],
-                &self.peers[done..],
-                [],
-                MsgFlags::MSG_DONTWAIT,
-            );
+        self.spans.sort_by_key(|(peer, span)| (peer.port(), span.len()));
+        let is_alike = |(one, first): &(_, Range<usize>), (other, next): &(_, Range<usize>)| {
+            one == other && first.len() == next.len() && first.len() <= LONGEST_SEGMENT
+        };
+        let mut slices = Vec::with_capacity(self.spans.len());
+        for group in self.spans.chunk_by(is_alike) {
+            let (peer, length) = (SockaddrStorage::from(group[0].0), group[0].1.len() as u16);
+            let cut = (group.len() > 1).then_some(ControlMessage::UdpGsoSegments(&length));
+            slices.clear();
+            slices.extend(group.iter().map(|(_, span)| IoSlice::new(&self.bytes[span.clone()])));
             // A reply that cannot be sent is lost like any datagram, and its client asks again.
-            done += sent.map_or(1, |sent| sent.count().max(1));
+            sendmsg(
+                socket.as_raw_fd(),
+                &slices,
+                cut.as_slice(),
+                MsgFlags::MSG_DONTWAIT,
+                Some(&peer),
+            )
+            .ok();
         }
         self.bytes.clear();
         self.spans.clear();
-        self.peers.clear();
     }
 }
 

@@ -1,5 +1,7 @@
 //! Finds the name, reason and rule behind a report, which holds little more than an address.
 
+use std::sync::atomic::Ordering;
+
 use agent_common::maps::Endpoint;
 use agent_common::report::{Finding, Report};
 use agent_common::{Address, Protocol};
@@ -44,6 +46,13 @@ pub fn explain(sandbox: &Sandbox, report: &Report) -> Event {
             let message = format!("{address} may not connect to port {port} of this sandbox.");
             let event = flow.refused(Reason::AddressNotAllowed).message(message);
             event.fix(format!("Add \"{address}\" to network.inbound."))
+        }
+        Finding::FOREIGN_SOURCE => {
+            // Or the address is new.
+            sandbox.is_stale.store(true, Ordering::Relaxed);
+            let message =
+                format!("A packet to {address} had a source address that is not this host's.");
+            flow.refused(Reason::ProtocolNotAllowed).message(message)
         }
         _ => {
             let message = format!(

@@ -59,7 +59,8 @@ impl Sandbox {
         }
         let diag = &self.network.refuser.diag;
         let mut resets = 0;
-        // A listing can pass over a socket while others close.
+        // A listing can pass over a socket while others close, and a socket can be bound to a
+        // device, once, just after it was listed.
         for _ in 0..2 {
             for flow in diag
                 .flows(Protocol::Tcp, false, &self.guard)
@@ -71,17 +72,19 @@ impl Sandbox {
                 let is_direct =
                     matches!(socket.state, State::OPEN | State::HELLO | State::SETTLING);
                 let is_earlier = socket.state == State::NEW
-                    && flow.peer.port != 0
-                    && !self.is_local(flow.peer.address);
-                let socket =
-                    if is_earlier { Socket { destination: flow.peer, ..socket } } else { socket };
+                    && flow.id.peer.port != 0
+                    && !self.is_local(flow.id.peer.address);
+                let socket = if is_earlier {
+                    Socket { destination: flow.id.peer, ..socket }
+                } else {
+                    socket
+                };
                 if (is_direct || is_earlier)
                     && let Err(event) = self.judge(&socket)
                 {
                     let Endpoint { address, port } = socket.destination;
                     self.log.record(event.transport(Protocol::Tcp).ip(address).port(port as u16));
-                    diag.reset(&flow.source, &flow.peer, flow.cookie)
-                        .context("cannot reset a connection")?;
+                    diag.reset(&flow.id).context("cannot reset a connection")?;
                     resets += 1;
                 }
             }

@@ -41,7 +41,7 @@ impl Sandbox {
                 found = Some(format!(
                     "process {} holds a socket (port {}) that was made outside the cgroup, and that \
                      no filter on the cgroup sees. Start it inside, without socket activation",
-                    process.pid, flow.source.port
+                    process.pid, flow.id.source.port
                 ));
             }
         })?;

@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use agent_common::Address;
 use agent_common::maps::{Doors, SandboxId};
@@ -38,6 +39,8 @@ pub struct Sandbox {
     pub(super) uses: Mutex<Uses>,
     pub(super) doors: [Doors; 2],
     pub(super) current: RwLock<Current>,
+    /// What it knows of its host may be out of date.
+    pub(super) is_stale: AtomicBool,
     pub(super) serving: Tasks,
     /// Those of the relay, which outlast the others when the engine retires.
     pub(super) relaying: Tasks,
@@ -137,6 +140,10 @@ impl Sandbox {
             datapath.prepare(cgroup.as_fd(), &pins)?;
             current.configure(&guard, doors, &origin)?;
             datapath.attach(cgroup.as_fd(), &pins)?;
+            // A `run` has a seccomp filter for these.
+            if let Origin::Attached(_) = origin {
+                datapath.attach_options(cgroup.as_fd(), &pins)?;
+            }
             unix_guarded
                 && host::has_bpf_lsm()
                 && match datapath.attach_unix(cgroup.as_fd(), &pins) {
@@ -171,6 +178,7 @@ impl Sandbox {
             uses: uses.into(),
             doors,
             current: current.into(),
+            is_stale: false.into(),
             serving: serving.into(),
             relaying: relaying.into(),
         })

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -87,12 +88,14 @@ async fn watch_host(engine: Weak<Engine>) {
         tokio::time::sleep(TICK).await;
         let Some(engine) = engine.upgrade() else { return };
         let now = Some(look());
-        if std::mem::replace(&mut seen, now) == seen {
-            continue;
-        }
+        let has_changed = std::mem::replace(&mut seen, now) != seen;
         // Each new pod changes its node's addresses, and nothing that the others depend on.
-        let is_pod = |sandbox: &Sandbox| matches!(&sandbox.origin, Origin::Attached(place) if place.network_file.is_some());
-        for sandbox in engine.sandboxes().into_iter().filter(|sandbox| !is_pod(sandbox)) {
+        let is_due = |sandbox: &Arc<Sandbox>| {
+            let is_pod =
+                matches!(&sandbox.origin, Origin::Attached(at) if at.network_file.is_some());
+            sandbox.is_stale.swap(false, Ordering::Relaxed) || (has_changed && !is_pod)
+        };
+        for sandbox in engine.sandboxes().into_iter().filter(is_due) {
             if let Err(error) = tokio::task::block_in_place(|| engine.refresh(&sandbox)) {
                 tracing::warn!(
                     sandbox = sandbox.name,

@@ -7,6 +7,7 @@ mod uring;
 use std::fmt;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::OwnedFd;
 use std::sync::Mutex;
 
 use serde::de::DeserializeOwned;
@@ -168,6 +169,14 @@ impl Socket<'_> {
     pub fn accept(&self) -> Result<Self> {
         let fd = self.probe.call(Call::Accept(self.fd))?;
         Ok(Self { probe: self.probe, fd })
+    }
+
+    /// The same socket, for the test to use itself.
+    pub fn share(&self) -> OwnedFd {
+        use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+        let process = Pid::from_raw(self.probe.pid() as i32).expect("a process");
+        let process = pidfd_open(process, PidfdFlags::empty()).expect("the probe runs");
+        pidfd_getfd(process, self.fd, PidfdGetfdFlags::empty()).expect("a probe with no wrapper")
     }
 
     pub fn address(&self) -> SocketAddr {

@@ -39,6 +39,7 @@ impl Capacity {
             ("NAMES", self.pins),
             ("ASKERS", self.recent),
             ("CALLERS", self.recent),
+            ("FLOWS", self.recent),
             ("REPEATS", self.recent),
             ("LOGGED", self.recent),
             ("REPORTS", self.report_bytes),

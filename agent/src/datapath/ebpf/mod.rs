@@ -91,6 +91,11 @@ impl Datapath {
         self.programs.lock().attach(cgroup, pins)
     }
 
+    /// Also refuses the socket options that have the kernel send packets of its own.
+    pub fn attach_options(&self, cgroup: BorrowedFd<'_>, pins: &Path) -> Result<(), Error> {
+        self.programs.lock().attach_one(programs::OPTIONS, cgroup, pins)
+    }
+
     /// Also keeps the cgroup's Unix sockets to each other. This takes the BPF security module.
     pub fn attach_unix(&self, cgroup: BorrowedFd<'_>, pins: &Path) -> Result<(), Error> {
         self.programs.lock().attach_unix(cgroup, pins)

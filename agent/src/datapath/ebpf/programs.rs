@@ -26,6 +26,7 @@ const NETWORK: [&str; 10] = [
     "getpeername6",
     "egress",
 ];
+pub const OPTIONS: &str = "setsockopt";
 const DOOR: &str = "door";
 /// Each program with its security hook.
 const UNIX: [(&str, &str); 3] = [
@@ -37,11 +38,12 @@ const UNIX: [(&str, &str); 3] = [
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 pub fn load(ebpf: &mut Ebpf) -> Result<(), Error> {
-    for name in NETWORK.into_iter().chain([FIRST, DOOR]) {
+    for name in NETWORK.into_iter().chain([FIRST, OPTIONS, DOOR]) {
         match program(ebpf, name) {
             Program::CgroupSkb(program) => program.load(),
             Program::CgroupSock(program) => program.load(),
             Program::CgroupSockAddr(program) => program.load(),
+            Program::CgroupSockopt(program) => program.load(),
             Program::SocketFilter(program) => program.load(),
             _ => Err(ProgramError::UnexpectedProgramType),
         }
@@ -91,7 +93,7 @@ impl Programs {
             .map_err(|cause| Error::Attach { program: DOOR, cause: cause.into() })
     }
 
-    fn attach_one(
+    pub fn attach_one(
         &mut self,
         name: &'static str,
         cgroup: BorrowedFd<'_>,
@@ -100,6 +102,11 @@ impl Programs {
         let (program, pin) = (program(&mut self.ebpf, name), pins.join(name));
         let attached = if pin.exists() {
             program.fd().map_err(Cause::from).and_then(|fd| Ok(super::sys::replace(&pin, fd)?))
+        } else if name == OPTIONS {
+            program
+                .fd()
+                .map_err(Cause::from)
+                .and_then(|fd| Ok(super::sys::link_setsockopt(fd, cgroup, &pin)?))
         } else {
             link(program, name, cgroup).and_then(|link| Ok(link.pin(pin).map(drop)?))
         };

@@ -8,8 +8,10 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+const OBJ_PIN: libc::c_long = 6;
 const OBJ_GET: libc::c_long = 7;
 const PROG_QUERY: libc::c_long = 16;
+const LINK_CREATE: libc::c_long = 28;
 const LINK_UPDATE: libc::c_long = 29;
 const LINK_DETACH: libc::c_long = 34;
 
@@ -33,6 +35,17 @@ fn open(pin: &Path) -> io::Result<OwnedFd> {
     let path = CString::new(pin.as_os_str().as_bytes())?;
     // SAFETY: the path outlives the call, which returns a new descriptor.
     Ok(unsafe { OwnedFd::from_raw_fd(bpf(OBJ_GET, &mut [path.as_ptr() as u64, 0])?) })
+}
+
+/// Attaches a program to a cgroup's `setsockopt`, and pins the link. aya cannot pin one of this kind.
+pub fn link_setsockopt(program: impl AsFd, cgroup: impl AsFd, pin: &Path) -> io::Result<()> {
+    const SETSOCKOPT: i32 = 22;
+    let path = CString::new(pin.as_os_str().as_bytes())?;
+    let mut link = [program.as_fd().as_raw_fd(), cgroup.as_fd().as_raw_fd(), SETSOCKOPT, 0];
+    // SAFETY: there is no pointer, and the call returns a new descriptor.
+    let link = unsafe { OwnedFd::from_raw_fd(bpf(LINK_CREATE, &mut link)?) };
+    // SAFETY: the path outlives the call.
+    unsafe { bpf(OBJ_PIN, &mut [path.as_ptr() as u64, link.as_raw_fd() as u64]) }.map(drop)
 }
 
 /// Takes a pinned link's program off now. Unpinning does that too, but only some time later.

@@ -39,6 +39,31 @@ fn a_cgroup_is_guarded_from_attach_to_detach() {
 }
 
 #[test]
+fn a_workload_cannot_speak_by_joining_groups() {
+    let lab = Lab::new();
+    let daemon = lab.daemon("");
+    daemon.attach("service", &[]);
+    let (workload, control) = (lab.workload_probe("service"), lab.probe());
+    let eth0: i32 =
+        lab.sh("ip -o link show eth0 | cut -d: -f1").succeeds().stdout.trim().parse().unwrap();
+    let group = "ff3e::db8:5ec".parse::<std::net::Ipv6Addr>().unwrap().octets();
+    let request = [&group[..], &eth0.to_ne_bytes()].concat();
+    let join = |socket: &lab::Socket<'_>| {
+        socket.set_bytes(libc::IPPROTO_IPV6, libc::IPV6_ADD_MEMBERSHIP, &request)
+    };
+    let is_joined = || lab.sh("ip maddress").succeeds().stdout.contains("db8:5ec");
+    let [inside, outside] = [&workload, &control].map(|probe| probe.udp(lab::Family::V6));
+
+    assert_eq!(join(&inside), Err(Errno::NOT_PERMITTED));
+
+    assert!(!is_joined());
+    // Other options reach the kernel, however long their value.
+    inside.set_bytes(libc::SOL_SOCKET, libc::SO_BROADCAST, &[1; 9000]).unwrap();
+    join(&outside).unwrap();
+    assert!(is_joined());
+}
+
+#[test]
 fn earlier_connections_go_on_only_under_an_address_rule() {
     let lab = Lab::new();
     let _echo = lab.internet.echo([OK.both(443), OTHER.both(7)].concat());

@@ -156,6 +156,11 @@ fn other_ports_check_tls_and_pass_other_protocols_as_their_rule_says() {
         sandbox.echo(at(loose), b"\x16\0\0\0 a length").unwrap();
         sandbox.echo(at(unchecked), &wrong).unwrap();
         cut_short(&sandbox, &wire, at(loose), ("a name", &wrong, WHOLE));
+        // Go's servers take these.
+        let odd = [&[22, 1], &wrong[2..]].concat();
+        cut_short(&sandbox, &wire, at(loose), ("an odd version", &odd, WHOLE));
+        let alert = [&[21, 1, 0, 0, 2, 1, 90], &wrong[..]].concat();
+        cut_short(&sandbox, &wire, at(loose), ("an odd alert", &alert, WHOLE));
         cut_short(&sandbox, &wire, at(strict), ("a name", &wrong, WHOLE));
         cut_short(&sandbox, &wire, at(strict), ("not TLS", plain, WHOLE));
     }

@@ -175,11 +175,7 @@ fn one_sandbox_gains_nothing_from_another() {
         refused(&second, to);
     }
     for door in streams {
-        // Another engine's listener ignores the attempt, so this waits only a moment.
-        let socket = second.tcp(Family::of(door.ip()));
-        let moment = [0, 50_000_i64].map(i64::to_ne_bytes).concat();
-        socket.set_bytes(libc::SOL_SOCKET, libc::SO_SNDTIMEO, &moment).unwrap();
-        socket.connect(door).unwrap_err();
+        refused(&second, door);
     }
     let query = b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\x06second\x07example\x03org\0\0\x01\0\x01";
     for door in datagrams {

@@ -4,6 +4,7 @@
 mod crashes;
 mod datagrams;
 mod destinations;
+mod detours;
 mod hellos;
 mod local;
 mod neighbours;
