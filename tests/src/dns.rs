@@ -71,6 +71,11 @@ impl Lab {
         dnsmasq.process = Some(process.until(|| self.internet.enter(is_up)));
     }
 
+    /// Has dnsmasq read the files of its `addn-hosts` lines again, and miss no question meanwhile.
+    pub fn reread_dns(&self) {
+        self.dnsmasq().process.as_ref().expect("dnsmasq runs").signal(crate::Signal::HUP);
+    }
+
     /// Stops dnsmasq, which leaves its address to a mock or to nobody.
     pub fn stop_dns(&self) {
         if let Some(process) = self.dnsmasq().process.take() {

@@ -2,7 +2,7 @@
 
 use std::io::Read;
 use std::net::IpAddr;
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 
 use socket2::{Domain, Protocol, Socket, Type};
 
@@ -45,6 +45,15 @@ impl Lab {
 
 impl Wire {
     pub fn packets(&self) -> Vec<Packet> {
+        self.read().clone()
+    }
+
+    /// The packets so far, which it then forgets.
+    pub fn take(&self) -> Vec<Packet> {
+        std::mem::take(&mut self.read())
+    }
+
+    fn read(&self) -> MutexGuard<'_, Vec<Packet>> {
         let mut seen = self.seen.lock().unwrap();
         let mut frame = vec![0; 1 << 17];
         let mut queued = 0;
@@ -54,7 +63,7 @@ impl Wire {
             seen.extend(parse(&frame[..length]));
         }
         assert!(queued < BUFFER, "the tap may have overflowed, so it proves nothing");
-        seen.clone()
+        seen
     }
 
     pub fn to(&self, host: Host) -> Vec<Packet> {
@@ -88,8 +97,7 @@ impl Wire {
 
     /// Forgets what has been seen, as after a control.
     pub fn clear(&self) {
-        self.packets();
-        self.seen.lock().unwrap().clear();
+        self.read().clear();
     }
 }
 

@@ -57,6 +57,12 @@ fn on_old_kernel(tests: &Path, arguments: &[String]) -> Result<()> {
     vm::exec(&command)
 }
 
+pub fn soak(minutes: i64) -> Result<()> {
+    setup::install(&[setup::BUILD, setup::EXAMPLE, setup::SOAK])?;
+    let soak = executable("build --release --bin egresswall --bin probe --bin soak", "soak")?;
+    as_root(soak).arg(minutes.to_string()).run()
+}
+
 pub fn lint() -> Result<()> {
     setup::install(&[setup::BUILD])?;
     setup::component("rustfmt", "bin/cargo-fmt")?;

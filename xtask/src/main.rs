@@ -67,6 +67,11 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Runs mixed traffic through a daemon in a lab, with churn, reloads and kills
+    Soak {
+        #[arg(long, value_name = "N", default_value_t = 20, value_parser = 1..=1440)]
+        minutes: i64,
+    },
     /// Compiles the eBPF programs into the object that the binary embeds
     BuildEbpf {
         /// Make a separate object that logs each verdict
@@ -97,6 +102,7 @@ fn main() -> ExitCode {
         Task::Image => image::build(false).map(|path| println!("{}", path.display())),
         Task::Manifest => kubernetes::write_manifest(),
         Task::Bench { arguments } => bench::run(&arguments),
+        Task::Soak { minutes } => check::soak(minutes),
         Task::BuildEbpf { debug: false } => ebpf::build(),
         Task::BuildEbpf { debug: true } => ebpf::build_debug(),
         Task::Lint => check::lint(),

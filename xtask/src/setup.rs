@@ -79,6 +79,8 @@ pub const BENCH: Packages = &[
     ("squid-openssl", "/usr/lib/squid/security_file_certgen"),
 ];
 
+pub const SOAK: Packages = &[("bpftool", "bpftool")];
+
 /// The units that Debian starts with a package. The lab runs its own copies.
 const SERVICES: [(&str, &str); 4] = [
     ("fcgiwrap", "fcgiwrap.socket"),
