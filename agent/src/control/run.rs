@@ -18,7 +18,8 @@ use crate::engine::{Launch, Origin, Process, Sandbox};
 /// How long a `run` may take to read its policy again. One that is stopped never does.
 const RELOAD_WAIT: Duration = Duration::from_secs(5);
 
-type Reloaded = oneshot::Sender<Result<Vec<String>>>;
+/// Takes, once a `run` has answered, where the outcome will be. That can be long after, with many sandboxes.
+type Reloaded = oneshot::Sender<oneshot::Receiver<Result<Vec<String>>>>;
 type Run = (Arc<Sandbox>, mpsc::Sender<Reloaded>);
 
 /// The sandboxes whose `run` is connected.
@@ -31,11 +32,12 @@ impl Runs {
         let mut runs: Vec<_> = self.0.lock().values().cloned().collect();
         runs.retain(|(sandbox, _)| uid == 0 || sandbox.owner == uid);
         let reload = |(sandbox, run): Run| async move {
-            let (reloaded, outcome) = oneshot::channel();
-            let asked = async { run.send(reloaded).await.ok().and(outcome.await.ok()) };
+            let (reloaded, answered) = oneshot::channel();
+            let asked = async { run.send(reloaded).await.ok().and(answered.await.ok()) };
             match tokio::time::timeout(RELOAD_WAIT, asked).await {
                 // With no answer at all, it has ended meanwhile.
-                Ok(outcome) => outcome.unwrap_or(Ok(Vec::new())),
+                Ok(None) => Ok(Vec::new()),
+                Ok(Some(outcome)) => outcome.await.unwrap_or(Ok(Vec::new())),
                 Err(_) => Err(anyhow!("its `run` does not answer, and may be stopped")),
             }
             .with_context(|| format!("{} keeps its old policy", sandbox.name))
@@ -144,12 +146,14 @@ impl Server {
             tokio::select! {
                 request = wire.receive() => match (request, asked.take()) {
                     (Ok(Some(Request::Update(update))), Some(reloaded)) if !reloaded.is_closed() => {
+                        let (done, outcome) = oneshot::channel();
+                        reloaded.send(outcome).ok();
                         let outcome = match update {
                             Ok(Some(sources)) => self.work(|| self.engine.set_policy(&sandbox, *sources)).await,
                             Ok(None) => Ok(Vec::new()),
                             Err(message) => Err(anyhow!(message)),
                         };
-                        reloaded.send(outcome).ok();
+                        done.send(outcome).ok();
                     }
                     // Too late: the person was told that the old policy stays.
                     (Ok(Some(Request::Update(_))), _) => {}
