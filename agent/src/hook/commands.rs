@@ -1,5 +1,7 @@
 //! Judges a shell script by the policy's `[commands]`.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Result, bail, ensure};
 
 use super::files::Hidden;
@@ -11,6 +13,8 @@ use crate::policy::{CommandRule, Commands, Mode, Reason, Refusal};
 const MOST_WORDS: usize = 500_000;
 /// Each command that starts another is read again, so this bounds the work.
 const DEEPEST: usize = 16;
+/// An agent goes on with the call if its hook times out.
+const LONGEST_SEARCH: Duration = Duration::from_secs(3);
 const SHELLS: &[&str] = &["sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "su"];
 /// Programs that run their arguments as a command.
 const WRAPPERS: &[&str] = &[
@@ -53,11 +57,12 @@ pub fn judge(script: &str, rules: &Commands, hidden: &Hidden) -> Result<Option<E
 
 fn denial(commands: Vec<Vec<String>>, rules: &Commands) -> Result<Option<Event>> {
     let mut open: Vec<_> = commands.into_iter().rev().map(|words| (words, 0)).collect();
-    let (mut seen, mut doubt) = (0, None);
+    let (mut seen, mut doubt, start) = (0, None, Instant::now());
     while let Some((words, depth)) = open.pop() {
         seen += words.len();
         ensure!(seen <= MOST_WORDS, "its commands have over {MOST_WORDS} words");
         ensure!(depth <= DEEPEST, "its commands are nested over {DEEPEST} deep");
+        ensure!(start.elapsed() < LONGEST_SEARCH, "it has too many commands. Split it up");
         let Some(program) = words.first() else { continue };
         let mut bare = words.clone();
         bare[0] = program.rsplit('/').next().unwrap_or_default().to_owned();

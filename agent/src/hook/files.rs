@@ -1,20 +1,24 @@
 //! Holds an agent's file tools to `deny_read`.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
+use percent_encoding::percent_decode_str;
 
 use crate::events::{Event, untrusted};
 use crate::policy::{Mode, Reason};
 
 /// How many entries are looked at to learn whether a search would meet a hidden file.
 const MOST_ENTRIES: usize = 1_000_000;
-/// Up to this many patterns, looking for their text costs less than compiling them.
-const FEW_PATTERNS: usize = 64;
+/// Up to this many times, looking for a pattern's text costs less than compiling the patterns.
+const MOST_LOOKS: usize = 200_000;
+/// Nothing with a longer path can be opened, even from a deep working directory.
+const LONGEST_PATH: usize = 2 * 4096;
+const MOST_GLOBS: usize = 1000;
 /// The directories that a script may be in, past which it could be anywhere.
 const MOST_PLACES: usize = 16;
 
@@ -25,15 +29,36 @@ pub struct Hidden<'a> {
     resolved: OnceCell<Vec<String>>,
     /// Built on first use, since most calls name nothing like a hidden file.
     set: OnceCell<GlobSet>,
+    looks: Cell<usize>,
+}
+
+/// The globs that narrow a search.
+#[derive(Default)]
+pub struct Narrowing {
+    pub wanted: Vec<String>,
+    left_out: Vec<String>,
+}
+
+impl Narrowing {
+    /// As ripgrep reads it: `!` leaves files out, and a later glob can bring them back.
+    pub fn add(&mut self, glob: &str) {
+        match glob.strip_prefix('!') {
+            Some(glob) => self.left_out.push(glob.to_owned()),
+            None => {
+                self.left_out.clear();
+                self.wanted.push(glob.to_owned());
+            }
+        }
+    }
 }
 
 impl<'a> Hidden<'a> {
     pub fn new(patterns: &'a [String], cwd: &'a Path) -> Self {
-        Self { patterns, cwd, resolved: OnceCell::new(), set: OnceCell::new() }
+        Self { patterns, cwd, resolved: OnceCell::new(), set: OnceCell::new(), looks: Cell::new(0) }
     }
 
     pub fn judge(&self, paths: &[&str]) -> Result<Option<Event>> {
-        for path in paths.iter().map(|path| self.absolute(path)) {
+        for path in paths.iter().flat_map(|path| spellings(path)).map(|path| self.absolute(&path)) {
             if self.covers(&path)? {
                 return Ok(Some(refusal(&path, "")));
             }
@@ -72,22 +97,22 @@ impl<'a> Hidden<'a> {
         Ok(false)
     }
 
-    /// A search of the content of `roots`, narrowed by `globs`.
+    /// A search of the content of `roots`, or else of the working directory.
     pub fn judge_search(
         &self,
         roots: &[&str],
-        globs: &[&str],
+        Narrowing { wanted, left_out }: &Narrowing,
         sandboxed: bool,
     ) -> Result<Option<Event>> {
         if self.patterns.is_empty() {
             return Ok(None);
         }
-        let globs = globs.iter().flat_map(|globs| globs.split_whitespace());
-        let globs = globs.flat_map(|glob| glob.split(move |c| c == ',' && !glob.contains('{')));
-        let (left_out, wanted): (Vec<_>, Vec<_>) = globs.partition(|glob| glob.starts_with('!'));
-        for root in if roots.is_empty() { &["."] } else { roots } {
-            let named: Vec<_> = wanted.iter().map(|glob| self.absolute(root).join(glob)).collect();
-            for path in [self.absolute(root)].iter().chain(&named) {
+        let roots = if roots.is_empty() { &["."] } else { roots };
+        let globs = roots.len() * (wanted.len() + left_out.len()).max(1);
+        ensure!(globs <= MOST_GLOBS, "it has over {MOST_GLOBS} paths and globs");
+        for root in roots.iter().flat_map(|root| spellings(root)).map(|root| self.absolute(&root)) {
+            let named: Vec<_> = wanted.iter().map(|glob| root.join(glob)).collect();
+            for path in [&root].into_iter().chain(&named) {
                 if self.covers(path)? {
                     return Ok(Some(refusal(path, "")));
                 }
@@ -96,13 +121,16 @@ impl<'a> Hidden<'a> {
             if sandboxed {
                 continue;
             }
-            let root = self.absolute(root);
-            let filter = |globs: &[&str]| {
-                let anywhere = globs.iter().map(|glob| glob.trim_start_matches(['!', '/']));
+            let filter = |globs: &[String], any_case| {
+                let anywhere = globs.iter().map(|glob| glob.trim_start_matches('/'));
                 let anywhere = anywhere.map(|glob| glob.trim_start_matches("./"));
-                set(anywhere.flat_map(|glob| [format!("**/{glob}"), format!("**/{glob}/**")]))
+                set(
+                    anywhere.flat_map(|glob| [format!("**/{glob}"), format!("**/{glob}/**")]),
+                    any_case,
+                )
             };
-            let (only, not) = (filter(&wanted)?, filter(&left_out)?);
+            // Gemini CLI ignores letter case.
+            let (only, not) = (filter(wanted, true)?, filter(left_out, false)?);
             let searched = |path: &Path| {
                 let path = path.strip_prefix(&root).unwrap_or(path);
                 (only.is_empty() || only.is_match(path)) && !not.is_match(path)
@@ -128,7 +156,8 @@ impl<'a> Hidden<'a> {
         let forms = [real(path), (tidy != path).then(|| real(&tidy)).flatten(), Some(tidy)];
         for path in forms.iter().flatten().filter(|path| self.resembles(path)) {
             let set = self.set()?;
-            if path.ancestors().any(|path| set.is_match(path)) {
+            let mut above = path.ancestors().filter(|path| path.as_os_str().len() <= LONGEST_PATH);
+            if above.any(|path| set.is_match(path)) {
                 return Ok(true);
             }
         }
@@ -137,20 +166,21 @@ impl<'a> Hidden<'a> {
 
     /// False only if no pattern can match the path or a directory above it.
     fn resembles(&self, path: &Path) -> bool {
+        let path = path.to_string_lossy();
         let holds = |pattern: &String| {
             // Past a class, a choice or an escape, text no longer stands for itself.
             let plain = pattern.split(['[', '{', '\\']).next().unwrap_or_default();
-            let path = path.to_string_lossy();
             plain.split(['*', '?', '/']).all(|text| path.contains(text))
         };
-        self.patterns.len() > FEW_PATTERNS || self.resolved().iter().any(holds)
+        self.looks.update(|looks| looks + self.patterns.len() * (1 + path.len() / 256));
+        self.looks.get() > MOST_LOOKS || self.resolved().iter().any(holds)
     }
 
     fn set(&self) -> Result<&GlobSet> {
         if let Some(set) = self.set.get() {
             return Ok(set);
         }
-        let built = set(self.resolved().iter().cloned())?;
+        let built = set(self.resolved().iter().cloned(), false)?;
         Ok(self.set.get_or_init(|| built))
     }
 
@@ -201,6 +231,14 @@ fn absolute(cwd: &Path, path: &str) -> PathBuf {
     }
 }
 
+/// Gemini CLI drops zero bytes and a leading `@` from a path, and then decodes it as a URL.
+fn spellings(path: &str) -> BTreeSet<String> {
+    let clean = path.replace('\0', "");
+    let bare = clean.strip_prefix('@').map(|rest| rest.trim_start_matches(['/', '\\']));
+    let decoded = |path: &str| percent_decode_str(path).decode_utf8_lossy().into_owned();
+    [&*clean].into_iter().chain(bare).flat_map(|path| [path.to_owned(), decoded(path)]).collect()
+}
+
 /// Most words name no file, which one system call can tell.
 fn real(path: &Path) -> Option<PathBuf> {
     path.exists().then(|| path.canonicalize().ok())?
@@ -218,10 +256,15 @@ fn split(pattern: &str) -> (&str, &str) {
     pattern.split_at(glob.map_or(pattern.len(), |at| pattern[..at].rfind('/').unwrap_or(0)))
 }
 
-fn set(patterns: impl Iterator<Item = String>) -> Result<GlobSet> {
+fn set(patterns: impl Iterator<Item = String>, any_case: bool) -> Result<GlobSet> {
     let mut set = GlobSetBuilder::new();
     for pattern in patterns {
-        set.add(GlobBuilder::new(&pattern).literal_separator(true).build()?);
+        set.add(
+            GlobBuilder::new(&pattern)
+                .literal_separator(true)
+                .case_insensitive(any_case)
+                .build()?,
+        );
     }
     Ok(set.build()?)
 }

@@ -25,7 +25,7 @@ impl Settings {
         let (directory, file, variable) = match agent {
             Agent::ClaudeCode => (".claude", "settings.json", Some("CLAUDE_CONFIG_DIR")),
             Agent::Codex => (".codex", "hooks.json", Some("CODEX_HOME")),
-            Agent::Gemini => (".gemini", "settings.json", None),
+            Agent::Gemini => (".gemini", "settings.json", Some("GEMINI_CLI_HOME")),
             Agent::Cursor => (".cursor", "hooks.json", None),
             Agent::Generic => {
                 bail!("`generic` has no settings. Have your agent run `egresswall hook generic`")
@@ -34,6 +34,8 @@ impl Settings {
         let moved = variable.and_then(env::var_os).filter(|path| !path.is_empty());
         let directory = match (user, moved) {
             (false, _) => PathBuf::from(directory),
+            // That variable stands for the home, and the others for the directory itself.
+            (true, Some(home)) if agent == Agent::Gemini => Path::new(&home).join(directory),
             (true, Some(moved)) => moved.into(),
             (true, None) => env::home_dir().context("HOME is not set")?.join(directory),
         };
@@ -66,7 +68,7 @@ impl Settings {
                     }
                 }
                 if ours.is_empty() {
-                    entries.append(self.entry(command));
+                    entries.append(self.entry(command, blocks));
                 }
             }
             Ok(())
@@ -108,10 +110,10 @@ impl Settings {
     }
 
     /// With no matcher, it runs for every tool.
-    fn entry(&self, command: String) -> CstInputValue {
+    fn entry(&self, command: String, blocks: bool) -> CstInputValue {
         let timeout = TIMEOUT_SECONDS * if self.agent == Agent::Gemini { 1000 } else { 1 };
         if self.agent == Agent::Cursor {
-            return json!({ "command": command, "timeout": timeout });
+            return json!({ "command": command, "timeout": timeout, "failClosed": blocks });
         }
         json!({ "hooks": [{ "type": "command", "command": command, "timeout": timeout }] })
     }

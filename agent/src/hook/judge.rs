@@ -4,14 +4,17 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use super::call::Call;
-use super::files::Hidden;
+use super::files::{Hidden, Narrowing};
 use super::{commands, urls};
 use crate::events::{Event, Verdict, printable};
 use crate::policy::{Extent, Mode, Policy, Reason};
 
 const PATH_KEYS: &[&str] = &[
     "file_path",
+    "file_paths",
     "filePath",
+    "local_path",
+    "scriptPath",
     "path",
     "paths",
     "absolute_path",
@@ -21,7 +24,6 @@ const PATH_KEYS: &[&str] = &[
     "target_directory",
 ];
 const MOST_URLS: usize = 10_000;
-const GLOB_KEYS: &[&str] = &["glob", "include", "include_pattern"];
 /// An MCP tool is approved for its URL only if its name says that it goes there. Any other could
 /// be handed an allowed URL that it has no use for.
 const FETCHING: &[&str] = &["fetch", "navigate", "goto", "visit", "browse", "scrape"];
@@ -31,9 +33,11 @@ enum Tool {
     Shell,
     Fetch,
     File,
-    Listing,
+    /// It replaces a file, and reads none.
+    Write,
     Search,
     Mcp,
+    /// It may list, read or upload any path that it is given.
     Other,
 }
 
@@ -47,8 +51,9 @@ impl Tool {
             "webfetch" | "web_fetch" => Self::Fetch,
             "read" | "readfile" | "read_file" | "notebookread" | "edit" | "multiedit"
             | "notebookedit" | "replace" | "view_image" => Self::File,
-            "glob" | "ls" | "list_directory" | "list_dir" | "lsp" => Self::Listing,
+            "write" | "write_file" | "delete" => Self::Write,
             "grep" | "grep_search" | "search_file_content" | "read_many_files" => Self::Search,
+            _ if tool.replace('_', "").starts_with("readmcpresource") => Self::Mcp,
             _ if tool.starts_with("mcp_") || tool.starts_with("mcp:") => Self::Mcp,
             _ => Self::Other,
         }
@@ -76,10 +81,10 @@ pub fn judge(call: &Call, policy: &Policy, sandboxed: bool) -> Result<Option<Eve
         }
         Tool::Fetch => fetch(call, policy, &hidden),
         Tool::File if paths.is_empty() => bail!("it names no file"),
-        Tool::File | Tool::Listing => hidden.judge(&paths),
-        Tool::Search => hidden.judge_search(&paths, &call.strings(GLOB_KEYS), sandboxed),
+        Tool::File | Tool::Other => hidden.judge(&paths),
+        Tool::Search => hidden.judge_search(&paths, &narrowing(call), sandboxed),
         Tool::Mcp => mcp(call, policy, &hidden),
-        Tool::Other => Ok(None),
+        Tool::Write => Ok(None),
     }
 }
 
@@ -103,14 +108,34 @@ fn script(call: &Call) -> Result<String> {
     }
 }
 
+/// Claude Code takes several globs in one string. Gemini CLI takes one, or a list with no `!`.
+fn narrowing(call: &Call) -> Narrowing {
+    let mut narrowing = Narrowing::default();
+    let words = call.strings(&["glob"]).into_iter().flat_map(str::split_whitespace);
+    let globs = words.flat_map(|word| word.split(move |c| c == ',' && !word.contains('{')));
+    let globs = globs.chain(call.strings(&["include_pattern"]));
+    globs.filter(|glob| !glob.is_empty()).for_each(|glob| narrowing.add(glob));
+    narrowing.wanted.extend(call.strings(&["include"]).iter().map(|glob| glob.replace('\\', "/")));
+    narrowing
+}
+
+fn count_urls(call: &Call) -> Result<()> {
+    let links: usize = call.fields().iter().map(|(_, text)| text.matches("://").count()).sum();
+    ensure!(links <= MOST_URLS, "it holds over {MOST_URLS} URLs");
+    Ok(())
+}
+
 fn fetch(call: &Call, policy: &Policy, hidden: &Hidden) -> Result<Option<Event>> {
-    let mut found = call.strings(&["url", "urls"]);
-    if found.is_empty() {
-        // Gemini CLI's tool finds the URLs in its prompt.
-        found = call.strings(&["prompt"]).into_iter().flat_map(urls::in_prose).collect();
+    count_urls(call)?;
+    let mut found: Vec<_> = call.strings(&["url", "urls"]).into_iter().map(String::from).collect();
+    // Gemini CLI's tool opens the URLs in its prompt, even if it is given another.
+    if found.is_empty() || call.tool == "web_fetch" {
+        for prompt in call.strings(&["prompt"]) {
+            found.extend(urls::in_prose(prompt).map(String::from).chain(urls::as_words(prompt)));
+        }
     }
     ensure!(!found.is_empty(), "it names no URL");
-    let judged = found.into_iter().map(|url| urls::judge(url, "GET", policy, hidden));
+    let judged = found.iter().map(|url| urls::judge(url, "GET", policy, hidden));
     Ok(all(judged.collect::<Result<_>>()?))
 }
 
@@ -118,10 +143,9 @@ fn mcp(call: &Call, policy: &Policy, hidden: &Hidden) -> Result<Option<Event>> {
     let method = call.strings(&["method"]).first().map(|method| method.trim().to_uppercase());
     let method = method.filter(|method| urls::METHODS.contains(&method.as_str()));
     let method = method.as_deref().unwrap_or("GET");
-    let (mut judged, fields) = (Vec::new(), call.fields());
-    let links: usize = fields.iter().map(|(_, text)| text.matches("://").count()).sum();
-    ensure!(links <= MOST_URLS, "it holds over {MOST_URLS} URLs");
-    for (key, text) in fields {
+    count_urls(call)?;
+    let mut judged = Vec::new();
+    for (key, text) in call.fields() {
         if urls::is_target(key, text) {
             judged.push(urls::judge(text, method, policy, hidden)?);
         } else if PATH_KEYS.contains(&key) {

@@ -1,13 +1,20 @@
 //! Finds the commands in a Bash script. Where the grammar and Bash might disagree, it fails.
 
+use std::iter::once;
+use std::mem::replace;
+use std::ops::{ControlFlow, Range};
+use std::time::{Duration, Instant};
+
 use anyhow::{Context, Result, bail, ensure};
-use tree_sitter::{Node, Parser};
+use tree_sitter::{Node, ParseOptions, ParseState, Parser};
 
 /// Stands in a word for text that is known only when the script runs.
 pub const UNKNOWN: char = '\u{e000}';
 
 /// Linux passes no longer argument to a shell.
 const LONGEST_SCRIPT: usize = 128 << 10;
+/// On some scripts the grammar takes the square of their length, in time and in memory.
+const LONGEST_PARSE: Duration = Duration::from_secs(1);
 
 /// Syntax that does nothing but run commands with fixed arguments.
 const PLAIN: &[&str] = &[
@@ -81,7 +88,15 @@ pub fn by_grammar(text: &str) -> Result<Script> {
     ensure!(!text.contains("$\\\n"), "its command breaks a line after a $");
     let mut parser = Parser::new();
     parser.set_language(&tree_sitter_bash::LANGUAGE.into()).map_err(anyhow::Error::msg)?;
-    let tree = parser.parse(text, None).filter(|tree| !tree.root_node().has_error());
+    let start = Instant::now();
+    let mut in_time = |_: &ParseState| match start.elapsed() < LONGEST_PARSE {
+        true => ControlFlow::Continue(()),
+        false => ControlFlow::Break(()),
+    };
+    let options = ParseOptions::new().progress_callback(&mut in_time);
+    let mut from = |at: usize, _| text.as_bytes().get(at..).unwrap_or_default();
+    let tree = parser.parse_with_options(&mut from, None, Some(options));
+    let tree = tree.filter(|tree| !tree.root_node().has_error());
     let tree = tree.context("its command cannot be parsed as Bash. Write it more simply")?;
 
     let is_odd = |c: char| (c.is_control() || c.is_whitespace()) && !" \t\n".contains(c);
@@ -110,10 +125,34 @@ impl Reader<'_> {
         self.text.get(node.byte_range()).unwrap_or_default()
     }
 
+    /// The pieces of `around` that none of the nodes covers.
+    fn between<'n>(
+        &self,
+        around: Range<usize>,
+        nodes: impl Iterator<Item = &'n Node<'n>>,
+    ) -> impl Iterator<Item = &str> {
+        let covered = nodes.map(Node::byte_range).chain(once(around.end..around.end));
+        covered.scan(around.start, |from, next| {
+            Some(self.text.get(replace(from, next.end)..next.start).unwrap_or_default())
+        })
+    }
+
     /// Takes from `children` those that are not to be visited.
     fn visit(&mut self, node: Node, children: &mut Vec<Node>) -> Result<()> {
         let kind = node.kind();
         self.plain &= PLAIN.contains(&kind);
+        // The grammar may skip an escaped space as it does a plain one. To Bash it is part of a word.
+        if !matches!(kind, "string" | "heredoc_body") && !children.is_empty() {
+            let around = if kind == "program" { 0..self.text.len() } else { node.byte_range() };
+            let mut gaps = self.between(around, children.iter());
+            ensure!(
+                !gaps.any(|gap| gap.replace("\\\n", "").contains('\\')),
+                "a backslash in its command may or may not join two words. Use quotes"
+            );
+        }
+        // It takes the end of one substitution and the start of the next for an empty one.
+        let has_pair = children.iter().any(|child| child.kind() == "``");
+        ensure!(!has_pair, "its command has two backticks in a row. Use $(…)");
         match kind {
             "command" | "declaration_command" | "unset_command" => {
                 let is_word = |child: &&Node| {
@@ -164,13 +203,8 @@ impl Reader<'_> {
             }
             "heredoc_body" | "heredoc_end" | "word" | "string_content" | "regex"
             | "extglob_pattern" => {
-                let mut from = node.start_byte();
                 let parsed = children.iter().filter(|child| child.kind() != "heredoc_content");
-                let end = node.end_byte()..node.end_byte();
-                for skipped in parsed.map(Node::byte_range).chain([end]) {
-                    no_substitution(self.text.get(from..skipped.start).unwrap_or_default())?;
-                    from = skipped.end;
-                }
+                self.between(node.byte_range(), parsed).try_for_each(no_substitution)?;
             }
             _ => {}
         }
@@ -216,7 +250,8 @@ impl Reader<'_> {
             "command_name" | "concatenation" => {
                 children(node).into_iter().map(|part| self.word(part)).collect()
             }
-            "word" if source.contains('{') => UNKNOWN.into(),
+            // The grammar takes `] [` for one word.
+            "word" if source.contains('{') || has_bare_space(source) => UNKNOWN.into(),
             "word" => unescape(source, |_| true),
             "raw_string" => inside().to_owned(),
             "string" => {
@@ -252,6 +287,10 @@ fn unescape(text: &str, special: impl Fn(char) -> bool) -> String {
         }
     }
     plain
+}
+
+fn has_bare_space(word: &str) -> bool {
+    word.match_indices([' ', '\t', '\n']).any(|(at, _)| !word[..at].ends_with('\\'))
 }
 
 fn no_substitution(text: &str) -> Result<()> {

@@ -9,6 +9,7 @@ use crate::policy::{Destination, Host, Policy, Reason};
 
 pub const METHODS: &[&str] = &["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
 const WEB: &[&str] = &["https", "http", "wss", "ws"];
+const PUNCTUATION: [char; 8] = [',', ';', '!', ')', '}', '"', '\'', '`'];
 
 /// Whether a field of an MCP tool's input is a URL, as opposed to text that may mention one.
 pub fn is_target(key: &str, text: &str) -> bool {
@@ -38,6 +39,18 @@ pub fn in_prose(text: &str) -> impl Iterator<Item = &str> {
             Some(url.trim_end_matches(['.', ',', ';', ':', '!', '?', ')', '}']))
         },
     )
+}
+
+/// The URLs that JavaScript finds between spaces. To it, a quote or a bracket ends none.
+pub fn as_words(text: &str) -> impl Iterator<Item = String> {
+    let words = text.split(|c: char| (c.is_whitespace() && c != '\u{85}') || c == '\u{feff}');
+    let urls = words.filter(|word| word.contains("://")).filter_map(|word| Url::parse(word).ok());
+    // With a sentence's punctuation in its host, one leads nowhere.
+    let is_web = |url: &Url| {
+        let host = url.host_str().unwrap_or_default().trim_end_matches('.');
+        WEB.contains(&url.scheme()) && !host.ends_with(PUNCTUATION)
+    };
+    urls.filter(is_web).map(String::from)
 }
 
 /// None where only the sandbox can tell.

@@ -145,6 +145,17 @@ fn urls_are_judged_as_why_judges_them() {
 }
 
 #[test]
+fn a_prompt_is_searched_for_urls_as_gemini_searches_it() {
+    let desk = desk();
+    let hiding = ["https://docs.example.com'@shop.example.com/", "https:shop.example.com/?://"];
+    expect(&desk, "web_fetch", "prompt", "shop.test", &hiding);
+    expect(&desk, "web_fetch", "prompt", "allow: ", &["Read https://docs.example.com, please."]);
+    let both = json!({"url": "https://docs.example.com", "prompt": "https://shop.example.com"});
+    assert!(decision(&desk, "web_fetch", both.clone()).contains("shop.test"));
+    assert!(decision(&desk, "WebFetch", both).starts_with("allow: "));
+}
+
+#[test]
 fn file_tools_honour_deny_read() {
     let desk = desk();
     for file in ["project/sub/.env", "project/sub/a.rs", "project/src/b.rs", "vault/credentials"] {
@@ -152,9 +163,14 @@ fn file_tools_honour_deny_read() {
     }
     symlink("sub/.env", desk.path("project/innocent")).unwrap();
     symlink("../vault", desk.path("home/.aws")).unwrap();
-    for (tool, key) in
-        [("Read", "file_path"), ("Edit", "file_path"), ("Grep", "path"), ("mcp__fs__read", "path")]
-    {
+    for (tool, key) in [
+        ("Read", "file_path"),
+        ("Edit", "file_path"),
+        ("Artifact", "file_path"),
+        ("Projects", "local_path"),
+        ("Grep", "path"),
+        ("mcp__fs__read", "path"),
+    ] {
         expect(
             &desk,
             tool,
@@ -164,6 +180,8 @@ fn file_tools_honour_deny_read() {
                 ".env",
                 "sub/.env.local",
                 "no/../.env",
+                "@sub/.env",
+                "sub/%2Ee\0nv",
                 "innocent",
                 "~/.aws/credentials",
                 "../vault/credentials",
@@ -177,9 +195,23 @@ fn file_tools_honour_deny_read() {
         "Grep",
         "glob",
         "deny_read hides",
-        &[".env", "*env", "**/*", "sub/**", "*.rs,.e*"],
+        &[".env", "*env", "**/*", "sub/**", "*.rs,.e*", "!.env* *"],
     );
     expect(&desk, "Grep", "glob", "nothing", &["*.rs", "*.{rs,ts}", "!.env*"]);
+    expect(&desk, "grep_search", "include_pattern", "deny_read hides", &["!.env* a"]);
+    for include in [json!(["sub/.ENV"]), json!(["sub\\.env"]), json!(["**/*", "!.env*"])] {
+        let decision = decision(&desk, "read_many_files", json!({ "include": include }));
+        assert!(decision.contains("deny_read hides"), "{include}: {decision}");
+    }
+    let uri = format!("file://{}", desk.path("project/sub/.env").display());
+    expect(&desk, "ReadMcpResourceTool", "uri", "deny_read hides", &[&uri]);
+    expect(
+        &desk,
+        "Read",
+        "file_path",
+        "deny_read hides",
+        &[&(".env/a".to_owned() + &"/a".repeat(100_000))],
+    );
     expect(&desk, "Write", "file_path", "nothing", &[".env.example"]);
 }
 

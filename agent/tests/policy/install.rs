@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::Desk;
+use crate::{Answer, Desk};
 
 #[test]
 fn install_loses_nothing_and_can_be_repeated_and_undone() {
@@ -31,6 +31,11 @@ fn install_loses_nothing_and_can_be_repeated_and_undone() {
         assert_eq!(read("project"), theirs);
         desk.run(&format!("hook uninstall {agent}")).is(0, "is not in");
     }
+    let cursor = fs::read_to_string(desk.path("home/.cursor/hooks.json")).unwrap();
+    assert_eq!(cursor.matches("\"failClosed\": true").count(), 2, "{cursor}");
+    let mut moved = desk.command("hook install gemini --user");
+    Answer::of(moved.env("GEMINI_CLI_HOME", desk.path("moved")))
+        .is(0, "moved/.gemini/settings.json");
     for broken in ["{\"a\": ", "[]", "{\"hooks\": 1}", "{\"hooks\": {\"PreToolUse\": {}}}"] {
         desk.write("project/.claude/settings.json", broken);
         desk.run("hook install claude-code").is(2, "left as it was");
