@@ -131,7 +131,7 @@ impl Sites {
             let Some(http) = &rule.http else { continue };
             let Some(site) = all.sites.entry(&rule.hosts) else { continue };
             let spans = rule.spans();
-            site.ports = overlay(&site.ports, &spans, |_, _| Some(()));
+            site.ports.extend(spans.iter().map(|span| span.with(())));
             all.spans.insert(number, spans);
             if rule.effect == Effect::Allow {
                 site.allow.insert(&http.path, number);
@@ -140,6 +140,16 @@ impl Sites {
                 site.deny.insert(&http.path.folded(), number);
                 site.denies.push(number);
             }
+        }
+        for Site { ports, .. } in all.sites.values_mut() {
+            ports.sort_unstable_by_key(|span| span.first);
+            ports.dedup_by(|next, kept| {
+                let adjoins = next.first <= kept.last + 1;
+                if adjoins {
+                    kept.last = kept.last.max(next.last);
+                }
+                adjoins
+            });
         }
         all
     }

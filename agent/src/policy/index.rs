@@ -20,6 +20,8 @@ pub(super) struct Cell {
     pub whole_private: Access,
     /// The rule to report: the first that denies, or else the first that allows the most.
     pub rule: u32,
+    /// All is denied from here up to this key, by whichever rules. It saves a walk over them.
+    pub denied_to: u32,
 }
 
 impl Cell {
@@ -40,6 +42,7 @@ impl Cell {
             whole: self.whole | later.whole,
             whole_private: self.whole_private | later.whole_private,
             rule: if overruled { later.rule } else { self.rule },
+            denied_to: self.denied_to.max(later.denied_to),
         }
     }
 }
@@ -68,6 +71,10 @@ impl<T: Default> Patterns<T> {
             Hosts::Public => self.public.get_or_insert_default(),
             Hosts::Range(_) => return None,
         })
+    }
+
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.exact.values_mut().chain(self.below.values_mut()).chain(&mut self.public)
     }
 
     /// The patterns that cover a name, the most specific first.
@@ -112,6 +119,7 @@ impl Index {
                         whole: share(whole),
                         whole_private: share(whole && rule.private),
                         rule: number,
+                        denied_to: 0,
                     })
                 })
             };
@@ -130,12 +138,17 @@ impl Index {
             }
         }
 
-        let layers = (index.names.exact.values_mut())
-            .chain(index.names.below.values_mut())
-            .chain(index.ranges.values_mut())
-            .chain(&mut index.names.public);
-        for layer in layers.filter(|layer| !is_flat(layer)) {
-            *layer = flatten(layer);
+        for layer in index.names.values_mut().chain(index.ranges.values_mut()) {
+            if !is_flat(layer) {
+                *layer = flatten(layer);
+            }
+            let adjoin = |a: &Span<Cell>, b: &Span<Cell>| {
+                a.value.denies() && b.value.denies() && a.last + 1 == b.first
+            };
+            for run in layer.chunk_by_mut(adjoin).filter(|run| run.len() > 1) {
+                let end = run[run.len() - 1].last;
+                run.iter_mut().for_each(|span| span.value.denied_to = end);
+            }
         }
         index.lengths = index.ranges.keys().map(|range| range.length).collect();
         index.lengths.sort_unstable_by(|a, b| b.cmp(a));

@@ -243,29 +243,28 @@ impl Level {
     /// The rule for a whole host that leaves an HTTP allow rule nothing to narrow.
     pub fn wider(&self, rule: &Rule) -> Option<&Rule> {
         rule.http.as_ref()?;
-        let cells = match &rule.hosts {
-            Hosts::Exact(name) => stack(self.index.name(name)),
-            Hosts::Below(name) => stack(self.index.subdomains(name)),
-            Hosts::Public | Hosts::Range(_) => self.index.public().to_vec(),
-        };
+        let layers = self.layers(&rule.hosts);
         let covering = |span: &Span<Access>| {
-            Some(find(&cells, span.first)?.value).filter(|cell| cell.whole.is_open())
+            cell_at(layers.iter().copied(), span.first).filter(|cell| cell.whole.is_open())
         };
         Some(&self.rules[rule.spans().iter().rev().find_map(covering)?.rule as usize])
     }
 
     /// The deny rule that leaves nothing of an allow rule.
     pub fn shadow(&self, rule: &Rule) -> Option<RuleRef> {
-        fn whole<'a>(layers: impl Iterator<Item = &'a Layer> + Clone, rule: &Rule) -> Option<u32> {
-            (rule.spans().iter()).try_fold(0, |_, span| denier(layers.clone(), span))
-        }
-        let deny = match &rule.hosts {
-            Hosts::Exact(name) => whole(self.index.name(name), rule),
-            Hosts::Below(name) => whole(self.index.subdomains(name), rule),
-            Hosts::Public => whole([self.index.public()].into_iter(), rule),
-            Hosts::Range(range) => whole(self.index.range(*range), rule),
-        };
+        let layers = self.layers(&rule.hosts);
+        let deny = rule.spans().iter().try_fold(0, |_, span| denier(layers.iter().copied(), span));
         deny.map(|deny| self.cite(deny))
+    }
+
+    /// The layers that cover every one of the hosts.
+    fn layers<'a>(&'a self, hosts: &'a Hosts) -> Vec<&'a Layer> {
+        match hosts {
+            Hosts::Exact(name) => self.index.name(name).collect(),
+            Hosts::Below(name) => self.index.subdomains(name).collect(),
+            Hosts::Public => vec![self.index.public()],
+            Hosts::Range(range) => self.index.range(*range).collect(),
+        }
     }
 
     pub fn origin(&self, place: Place) -> String {
@@ -283,10 +282,7 @@ impl Level {
         port: u16,
         unlisted: Reason,
     ) -> Result<Cell, Refusal> {
-        let cell = (layers.clone())
-            .filter_map(|layer| Some(find(layer, key(protocol, port))?.value))
-            .reduce(Cell::and);
-        match cell {
+        match cell_at(layers.clone(), key(protocol, port)) {
             Some(cell) if cell.denies() => Err(self.refusal(Reason::DeniedByRule, cell.rule)),
             Some(cell) => Ok(cell),
             None => {
@@ -317,6 +313,10 @@ impl Level {
     }
 }
 
+fn cell_at<'a>(layers: impl Iterator<Item = &'a Layer>, key: u32) -> Option<Cell> {
+    layers.filter_map(|layer| Some(find(layer, key)?.value)).reduce(Cell::and)
+}
+
 fn stack<'a>(layers: impl Iterator<Item = &'a Layer>) -> Vec<Span<Cell>> {
     layers.fold(Vec::new(), |above, layer| merge(&above, layer))
 }
@@ -333,9 +333,10 @@ fn denier<'a, T>(layers: impl Iterator<Item = &'a Layer> + Clone, span: &Span<T>
         (layers.clone()).filter_map(|layer| find(layer, key)).find(|span| span.value.denies())
     };
     let first = deny_at(span.first)?;
-    let mut covered = first.last;
+    let end = |span: &Span<Cell>| span.last.max(span.value.denied_to);
+    let mut covered = end(first);
     while covered < span.last {
-        covered = deny_at(covered + 1)?.last;
+        covered = end(deny_at(covered + 1)?);
     }
     Some(first.value.rule)
 }

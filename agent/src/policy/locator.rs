@@ -17,7 +17,7 @@ pub(super) enum Scheme {
     Udp,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Hosts {
     Exact(Name),
     /// `*.name`

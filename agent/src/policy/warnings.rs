@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::Path;
 
 use agent_common::Address;
+use foldhash::HashSet;
 use globset::GlobBuilder;
 
 use super::address::{Prefix, Scope};
@@ -102,7 +103,8 @@ pub(super) fn find(
     }
     let rules = &network.rules;
     let any_deny = rules.iter().any(|rule| rule.effect == Effect::Deny);
-    let proxies: Vec<_> = rules.iter().filter(|rule| rule.proxy).collect();
+    let proxies = rules.iter().filter(|rule| rule.proxy).map(|rule| &rule.hosts);
+    let proxies: HashSet<_> = proxies.collect();
     for rule in rules.iter().filter(|rule| !rule.proxy) {
         let text = || quoted(&rule.text);
         if rule.effect == Effect::Deny {
@@ -122,7 +124,7 @@ pub(super) fn find(
             );
             warn(rule.place, message, wider.hosts == rule.hosts);
         }
-        if proxy::is_likely(rule) && !proxies.iter().any(|proxy| proxy.hosts == rule.hosts) {
+        if proxy::is_likely(rule) && !proxies.contains(&rule.hosts) {
             let message = "looks like a proxy, which would lead to any host. If it is one, name it \
                            in network.proxy instead, so that the rules apply behind it.";
             warn(rule.place, format!("{} {message}", text()), true);

@@ -85,3 +85,13 @@ fn a_socket_that_starts_programs_is_named_at_run_too() {
         }
     }
 }
+
+#[test]
+fn denied_ports_add_up_only_where_they_adjoin() {
+    let deny = ["a.example:1", "a.example:2", "*.example:3", "a.example:4-5", "a.example:7"];
+    for (ports, is_shadowed) in [("1-5", true), ("2-4", true), ("1-6", false), ("4-7", false)] {
+        let policy = super::policy(&super::document(&[&format!("a.example:{ports}")], &deny));
+        assert_eq!(policy.warnings.len(), usize::from(is_shadowed), "{ports}");
+        assert_eq!(policy.network.lookup(&super::name("a.example")).is_err(), is_shadowed);
+    }
+}
