@@ -1,6 +1,8 @@
 //! An egress firewall for AI agents. A module imports only from the rows below its own.
 
 pub mod cli;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 
 pub mod hook;
 #[cfg(feature = "kubernetes")]

@@ -33,8 +33,7 @@ pub fn all() -> Result<()> {
     setup::install(&[setup::BUILD, setup::EXAMPLE, setup::LAB, setup::VM])?;
     // One build for every stage. It makes `egresswall` too, for that package's own tests.
     let tests = timed("build", || executable("test --no-run", "lab"))?;
-    let unit =
-        "test --no-fail-fast --workspace --exclude lab --exclude agent-ebpf --exclude manuals";
+    let unit = "test --no-fail-fast --workspace --exclude lab --exclude agent-ebpf --exclude manuals --exclude fuzz";
     timed("unit tests", || cargo(unit).run())?;
     timed("lab tests", || as_root(&tests).run())?;
     timed("lab tests on Linux 6.1", || on_old_kernel(&tests, &[]))

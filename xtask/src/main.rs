@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod e2e;
 mod ebpf;
+mod fuzz;
 mod image;
 mod kubernetes;
 mod package;
@@ -72,6 +73,14 @@ enum Task {
         #[arg(long, value_name = "N", default_value_t = 20, value_parser = 1..=1440)]
         minutes: i64,
     },
+    /// Fuzzes the parsers with libFuzzer, on one core
+    Fuzz {
+        /// The targets [default: all]
+        targets: Vec<String>,
+        /// How long to run each
+        #[arg(long, value_name = "N", default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+        seconds: u32,
+    },
     /// Compiles the eBPF programs into the object that the binary embeds
     BuildEbpf {
         /// Make a separate object that logs each verdict
@@ -103,6 +112,7 @@ fn main() -> ExitCode {
         Task::Manifest => kubernetes::write_manifest(),
         Task::Bench { arguments } => bench::run(&arguments),
         Task::Soak { minutes } => check::soak(minutes),
+        Task::Fuzz { targets, seconds } => fuzz::run(&targets, seconds),
         Task::BuildEbpf { debug: false } => ebpf::build(),
         Task::BuildEbpf { debug: true } => ebpf::build_debug(),
         Task::Lint => check::lint(),

@@ -5,6 +5,8 @@ mod companion;
 mod desk;
 mod feed;
 mod foreign;
+#[cfg(any(test, feature = "fuzz"))]
+pub(crate) mod fuzz;
 pub mod passing;
 mod peer;
 mod private;

@@ -15,5 +15,7 @@ pub use ebpf::{
 };
 pub use error::Error;
 pub use guard::Guard;
+#[cfg(any(test, feature = "fuzz"))]
+pub(crate) use nftables::fuzz;
 pub use nftables::{DOCKER_RESOLVER, Namespace};
 pub use refusal::Refuser;

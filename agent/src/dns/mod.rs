@@ -6,6 +6,8 @@ mod answer;
 mod cache;
 mod config;
 mod forwarder;
+#[cfg(any(test, feature = "fuzz"))]
+pub(crate) mod fuzz;
 mod judge;
 mod request;
 mod resolver;

@@ -20,10 +20,11 @@ pub struct Summary {
 impl Summary {
     /// Adds a denial, and returns whether it is the first of its kind.
     pub fn add(&mut self, event: &Event) -> bool {
-        self.total += event.count;
+        self.total = self.total.saturating_add(event.count);
         let key = (event.sandbox.clone(), Kind::of(event));
         if let Some(&index) = self.index.get(&key) {
-            self.denials[index].count += event.count;
+            let count = &mut self.denials[index].count;
+            *count = count.saturating_add(event.count);
             return false;
         }
         if self.denials.len() < MAX_KINDS {

@@ -7,6 +7,8 @@ mod briefing;
 mod call;
 mod commands;
 mod files;
+#[cfg(any(test, feature = "fuzz"))]
+pub(crate) mod fuzz;
 mod install;
 mod judge;
 mod news;

@@ -93,7 +93,7 @@ impl Amendment {
 }
 
 /// Only inserts, so that every comment and space stays.
-fn with_entry(text: &str, entry: &str) -> Option<String> {
+pub(super) fn with_entry(text: &str, entry: &str) -> Option<String> {
     let newline = if text.contains("\r\n") { "\r\n" } else { "\n" };
     let line_start = |at: usize| text[..at].rfind('\n').map_or(0, |end| end + 1);
     let insert = |at: usize, more: String| format!("{}{more}{}", &text[..at], &text[at..]);

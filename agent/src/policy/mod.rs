@@ -8,6 +8,8 @@ mod document;
 mod edit;
 mod error;
 mod filesystem;
+#[cfg(any(test, feature = "fuzz"))]
+pub(crate) mod fuzz;
 mod grants;
 mod http;
 mod index;

@@ -13,6 +13,8 @@ mod authority;
 mod body;
 mod bundle;
 mod exchange;
+#[cfg(any(test, feature = "fuzz"))]
+pub(crate) mod fuzz;
 mod gate;
 mod http;
 mod opening;

@@ -14,12 +14,14 @@ const IMPLIED: &[&str] =
     &["sandbox.enabled", "sandbox.failIfUnavailable", "sandbox.network.allowLocalBinding"];
 
 pub fn import_claude_settings(draft: &mut Draft, file: &Path) -> Result<()> {
-    let read = || {
-        let text = std::fs::read_to_string(file)?;
-        let root = CstRootNode::parse(text.trim_start_matches('\u{feff}'), &Default::default())?;
-        root.to_serde_value().filter(Value::is_object).context("it holds no JSON object")
-    };
-    let settings = read().with_context(|| format!("cannot read {}", printable_path(file)))?;
+    let mut read = || import(draft, &std::fs::read_to_string(file)?);
+    read().with_context(|| format!("cannot read {}", printable_path(file)))
+}
+
+pub(super) fn import(draft: &mut Draft, text: &str) -> Result<()> {
+    let root = CstRootNode::parse(text.trim_start_matches('\u{feff}'), &Default::default())?;
+    let settings = root.to_serde_value().filter(Value::is_object);
+    let settings = settings.context("it holds no JSON object")?;
     draft.preset(Preset::named("claude-code")?, "");
     let mut import = Import { draft, narrowed: Vec::new() };
     for name in ["sandbox", "permissions"] {

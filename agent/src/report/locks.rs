@@ -109,7 +109,7 @@ fn find(project: &Path) -> Vec<(PathBuf, Preset)> {
     found
 }
 
-fn sources(text: &str) -> impl Iterator<Item = Destination> {
+pub(super) fn sources(text: &str) -> impl Iterator<Item = Destination> {
     text.lines().filter_map(|line| {
         let line = line.trim_start_matches([' ', '\t', '"', '\u{feff}']);
         SOURCE_KEYS.iter().find(|key| line.starts_with(*key))?;

@@ -4,6 +4,8 @@
 mod claude;
 mod digest;
 mod draft;
+#[cfg(any(test, feature = "fuzz"))]
+pub(crate) mod fuzz;
 mod html;
 mod input;
 mod learn;

@@ -1,5 +1,8 @@
 //! Finds what a policy's path patterns match, listing only the directories that could hold a match.
 
+#[cfg(any(test, feature = "fuzz"))]
+pub(crate) mod fuzz;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;

@@ -38,6 +38,8 @@ mod view;
 mod walk;
 
 pub use doors::{Door, doors, needs_unix_guard};
+#[cfg(any(test, feature = "fuzz"))]
+pub(crate) use glob::fuzz;
 pub use identity::Identity;
 pub use launch::{Guarded, Held, fork};
 pub use nested::is_inside as is_nested;

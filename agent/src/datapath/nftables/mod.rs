@@ -3,6 +3,8 @@
 //! The table belongs to no socket, so it stays as it is when the engine dies.
 
 mod batch;
+#[cfg(any(test, feature = "fuzz"))]
+pub(crate) mod fuzz;
 mod netlink;
 mod packets;
 mod refusals;

@@ -76,7 +76,7 @@ impl Packets {
     }
 }
 
-fn describe(sandbox: SandboxId, packet: &[u8], is_allowed: bool) -> Option<Kind> {
+pub(super) fn describe(sandbox: SandboxId, packet: &[u8], is_allowed: bool) -> Option<Kind> {
     let first = *packet.first()?;
     let (address, protocol, rest) = match first >> 4 {
         4 => (IpAddr::from(number::<4>(packet, 16)?), packet[9], packet.get(20..)?),
