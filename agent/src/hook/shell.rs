@@ -15,6 +15,8 @@ pub const UNKNOWN: char = '\u{e000}';
 const LONGEST_SCRIPT: usize = 128 << 10;
 /// On some scripts the grammar takes the square of their length, in time and in memory.
 const LONGEST_PARSE: Duration = Duration::from_secs(1);
+/// It does so on a long pipeline too, in one step that cannot be cut short.
+const MOST_PIPES: usize = 4000;
 
 /// Syntax that does nothing but run commands with fixed arguments.
 const PLAIN: &[&str] = &[
@@ -86,6 +88,7 @@ pub fn by_grammar(text: &str) -> Result<Script> {
     let has_control = text.contains(['\0', '\r', '\x0b', '\x0c']);
     ensure!(!has_control, "its command holds a carriage return or another control character");
     ensure!(!text.contains("$\\\n"), "its command breaks a line after a $");
+    ensure!(text.matches('|').count() <= MOST_PIPES, "its command has over {MOST_PIPES} of \"|\"");
     let mut parser = Parser::new();
     parser.set_language(&tree_sitter_bash::LANGUAGE.into()).map_err(anyhow::Error::msg)?;
     let start = Instant::now();

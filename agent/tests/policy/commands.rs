@@ -87,6 +87,7 @@ fn a_command_that_might_be_a_denied_one_is_blocked() {
             "A='a'\\ ls rm x",
             "'ls'\\ /../rm x",
             &"(".repeat(50_000),
+            &("'a'|".repeat(4001) + "a"),
             &"sudo ".repeat(5000),
             &"a ".repeat(100_000),
         ],
