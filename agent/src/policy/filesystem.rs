@@ -73,7 +73,7 @@ pub(super) struct Bases {
 }
 
 /// The directory in an environment variable. A relative one would move with the working directory.
-pub(super) fn directory_in(variable: &str) -> Option<PathBuf> {
+pub fn directory_in(variable: &str) -> Option<PathBuf> {
     Some(PathBuf::from(std::env::var_os(variable)?)).filter(|path| path.is_absolute())
 }
 

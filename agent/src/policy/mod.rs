@@ -43,7 +43,7 @@ pub use compile::Extent;
 pub use destination::{Destination, Host};
 pub use edit::{Amendment, replace_file};
 pub use error::{Error, Problem};
-pub use filesystem::{Filesystem, State};
+pub use filesystem::{Filesystem, State, directory_in};
 pub use grants::Grant;
 pub use http::{HttpRefusal, HttpRequest};
 pub use name::Name;

@@ -2,10 +2,10 @@
 //!
 //! Each policy has a record of its own, replaced by a rename, so concurrent runs need no lock.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{DirBuilder, File};
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -139,7 +139,7 @@ fn hash<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> String {
         hasher.update((part.len() as u64).to_be_bytes());
         hasher.update(part);
     }
-    (hasher.finalize().iter()).map(|byte| format!("{byte:02x}")).collect()
+    data_encoding::HEXLOWER.encode(&hasher.finalize())
 }
 
 fn read(path: &Path) -> io::Result<Record> {
@@ -155,18 +155,8 @@ fn read(path: &Path) -> io::Result<Record> {
 
 fn write(path: &Path, record: &Record) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(trust_store())?;
-    // Process ids repeat across PID namespaces.
-    let mut random = [0; 8];
-    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
-    let draft = path.with_extension(format!("{:x}.new", u64::from_ne_bytes(random)));
-    let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
-    let written = (|| {
-        file.write_all((serde_json::to_string(record)? + "\n").as_bytes())?;
-        file.sync_all()?;
-        fs::rename(&draft, path)
-    })();
-    if written.is_err() {
-        let _ = fs::remove_file(&draft);
-    }
-    written
+    let mut draft = tempfile::NamedTempFile::new_in(trust_store())?;
+    draft.write_all((serde_json::to_string(record)? + "\n").as_bytes())?;
+    draft.as_file().sync_all()?;
+    Ok(draft.persist(path).map(drop)?)
 }

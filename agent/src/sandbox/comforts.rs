@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use super::identity::Identity;
 use super::layout::Layout;
-use super::paths::{children, in_variable, read_small, resolve};
+use super::paths::{children, read_small, resolve};
 use super::plan::Places;
 use super::view::{Cover, Source};
+use crate::policy::directory_in;
 
 /// Tools that stop if they cannot write a directory: the variable that moves it, and its usual place.
 const CACHES: [(&str, &str); 4] = [
@@ -25,7 +26,7 @@ pub fn caches(layout: &Layout, places: &Places) -> Vec<(String, String)> {
         matches!(mount, Some(Source::Writable(_) | Source::Private))
     };
     let stuck = CACHES.into_iter().filter(|(variable, usual)| {
-        let chosen = in_variable(variable).or_else(|| in_variable(&variable.to_uppercase()));
+        let chosen = directory_in(variable).or_else(|| directory_in(&variable.to_uppercase()));
         !chosen.map_or_else(|| places.in_homes(usual), |path| vec![path]).iter().any(is_writable)
     });
     stuck.map(|(variable, usual)| (variable.to_owned(), format!("/tmp/{usual}"))).collect()

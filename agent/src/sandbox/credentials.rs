@@ -7,10 +7,11 @@ use rustix::fs::FileType;
 
 use super::deny::Covered;
 use super::layout::Layout;
-use super::paths::{End, Resolved, children, in_variable, read_small, resolve};
+use super::paths::{End, Resolved, children, read_small, resolve};
 use super::plan::Places;
 use super::view::Cover;
 use super::walk::walk;
+use crate::policy::directory_in;
 
 const IN_HOME: &[&str] = &[
     ".aws",
@@ -21,7 +22,12 @@ const IN_HOME: &[&str] = &[
     ".cargo/credentials",
     ".cargo/credentials.toml",
     ".claude.json",
+    ".claude.json.backup",
+    ".claude/.claude.json",
+    ".claude/.config.json",
     ".claude/.credentials.json",
+    ".claude/backups",
+    ".codex/.credentials.json",
     ".codex/auth.json",
     ".config/BraveSoftware",
     ".config/chromium",
@@ -37,11 +43,14 @@ const IN_HOME: &[&str] = &[
     ".config/sops/age",
     ".copilot/config.json",
     ".gem/credentials",
+    ".gemini/.env",
+    ".gemini/mcp-oauth-tokens.json",
     ".gemini/oauth_creds.json",
     ".git-credentials",
     ".gnupg/private-keys-v1.d",
     ".gnupg/secring.gpg",
     ".kube",
+    ".local/share/gem/credentials",
     ".local/share/keyrings",
     ".local/share/kwalletd",
     ".mozilla",
@@ -49,6 +58,9 @@ const IN_HOME: &[&str] = &[
     ".password-store",
     ".pypirc",
     ".s3cfg",
+    // Keys are searched for. These two are named in case they are yet to be made.
+    ".ssh/id_ed25519",
+    ".ssh/id_rsa",
     ".var/app",
     ".vault-token",
     "snap/chromium",
@@ -105,7 +117,7 @@ pub fn hide(
         stores
             .extend(places.in_homes(name).into_iter().map(|path| (path, Cover::Text(text.into()))));
     }
-    stores.extend(in_variable("NETRC").map(|path| (path, Cover::Text(Vec::new()))));
+    stores.extend(directory_in("NETRC").map(|path| (path, Cover::Text(Vec::new()))));
     for path in FILTERED.iter().flat_map(|name| places.in_homes(name)) {
         stores.extend(without_secrets(&path).map(|text| (path, Cover::Text(text))));
     }
@@ -153,7 +165,7 @@ fn private_keys(directories: Vec<PathBuf>) -> Vec<PathBuf> {
     harvest.found.into_iter().chain(harvest.closed.into_iter().map(|(path, _)| path)).collect()
 }
 
-fn is_private_key(path: &Path) -> bool {
+pub fn is_private_key(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     if name.ends_with(".pub") || name.starts_with("known_hosts") || name == "moduli" {
         return false;

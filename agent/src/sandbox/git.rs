@@ -1,6 +1,6 @@
 //! Where a repository keeps its data, and which parts of that make git run programs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fs;
 use std::io::Write;
@@ -9,8 +9,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use super::paths::{children, in_variable, read_small};
+use super::paths::{children, read_small};
 use super::protected::Kind;
+use crate::policy::directory_in;
 
 /// Submodules within submodules, whose names may hold slashes.
 const DEEPEST_MODULE: usize = 12;
@@ -18,10 +19,15 @@ const DEEPEST_MODULE: usize = 12;
 /// Each key with its values. `None` is a key with no `=`.
 pub type Config = BTreeMap<String, Vec<Option<String>>>;
 
+/// At least whatever git takes for one. It asks only that `objects` and `refs` can be entered or run.
 pub fn is_store(path: &Path) -> bool {
-    path.join("HEAD").exists()
-        && (path.join("objects").is_dir() && path.join("refs").is_dir()
-            || path.join("commondir").exists())
+    let has = |name| path.join(name).exists();
+    has_head(path) && (has("objects") && has("refs") || has("commondir"))
+}
+
+/// It may be a symlink to a branch that has no file.
+fn has_head(path: &Path) -> bool {
+    path.join("HEAD").symlink_metadata().is_ok()
 }
 
 /// The directory that a commit in the checkout `top` writes to.
@@ -44,32 +50,36 @@ pub fn store_of(top: &Path) -> Option<PathBuf> {
 /// Where a file that holds one path leads.
 fn pointer(file: &Path, prefix: &str) -> Option<PathBuf> {
     let text = read_small(file)?;
-    let path = OsStr::from_bytes(text.strip_prefix(prefix.as_bytes())?.trim_ascii_end());
-    file.parent()?.join(path).canonicalize().ok()
+    // As git reads it: spaces count, and a zero byte ends it.
+    let end = text.iter().rposition(|byte| !b"\r\n".contains(byte))?;
+    let path = text[..=end].strip_prefix(prefix.as_bytes())?.split(|&byte| byte == 0).next()?;
+    file.parent()?.join(OsStr::from_bytes(path)).canonicalize().ok()
 }
 
 /// Adds what must not change in the repository whose files are in `top`.
 pub fn protected(top: &Path, found: &mut Vec<(PathBuf, Kind)>) {
     let marker = top.join(".git");
-    let store = if marker.is_dir() {
+    let own = if marker.is_dir() {
         marker
     } else {
         found.push((marker.clone(), Kind::GitPointer));
         let Some(own) = pointer(&marker, "gitdir: ") else { return };
-        pointer(&own.join("commondir"), "").unwrap_or(own)
+        own
     };
+    let (settings, common) = (own.join("config.worktree"), own.join("commondir"));
+    // One in `.git` itself is planted, and is set aside at the end.
+    let store = pointer(&common, "").filter(|_| own != top.join(".git")).unwrap_or(own);
     protected_in_store(&store, found);
-    let own = pointer(&top.join(".git"), "gitdir: ").unwrap_or_else(|| store.clone());
-    for file in [store.join("config"), own.join("config.worktree")] {
-        referenced(top, &file, 0, found);
-    }
+    referenced(top, store.join("config"), found);
+    referenced(top, settings.clone(), found);
+    found.extend([(settings, Kind::GitConfig), (common, Kind::GitPointer)]);
 }
 
 pub fn protected_in_store(store: &Path, found: &mut Vec<(PathBuf, Kind)>) {
     let mut stores = vec![(store.to_owned(), 0)];
     while let Some((store, depth)) = stores.pop() {
         let mut inner = store.clone();
-        if depth == 0 || store.join("HEAD").exists() {
+        if depth == 0 || has_head(&store) {
             found.extend(
                 ["config", "config.worktree"].map(|name| (store.join(name), Kind::GitConfig)),
             );
@@ -91,27 +101,30 @@ pub fn protected_in_store(store: &Path, found: &mut Vec<(PathBuf, Kind)>) {
 }
 
 /// Adds the hooks and further settings that `file` names.
-pub fn referenced(top: &Path, file: &Path, depth: usize, found: &mut Vec<(PathBuf, Kind)>) {
-    let Some(text) = read_small(file).filter(|_| depth < 3) else { return };
-    let lower = String::from_utf8_lossy(&text).to_lowercase();
-    if !lower.contains("hookspath") && !lower.contains("[include") {
-        return;
-    }
-    for (key, values) in parse(&text).unwrap_or_default() {
-        for value in values.into_iter().flatten() {
-            let in_home =
-                value.strip_prefix("~/").and_then(|rest| Some(in_variable("HOME")?.join(rest)));
-            let value = in_home.unwrap_or_else(|| value.into());
-            if key == "core.hookspath" && !value.ends_with(".husky/_") {
-                found.extend(
-                    Some(top.join(value))
-                        .filter(|hooks| hooks != top)
-                        .map(|hooks| (hooks, Kind::Settings)),
-                );
-            } else if key.starts_with("include") && key.ends_with(".path") {
-                let included = file.with_file_name("").join(value);
-                referenced(top, &included, depth + 1, found);
-                found.push((included, Kind::Settings));
+pub fn referenced(top: &Path, file: PathBuf, found: &mut Vec<(PathBuf, Kind)>) {
+    let (mut waiting, mut done) = (vec![file], BTreeSet::new());
+    while let Some(file) = waiting.pop() {
+        let Some(text) = read_small(&file) else { continue };
+        let (lower, directory) =
+            (String::from_utf8_lossy(&text).to_lowercase(), file.with_file_name(""));
+        if !(lower.contains("hookspath") || lower.contains("[include"))
+            || !done.insert((directory.canonicalize().ok(), file.file_name().map(OsStr::to_owned)))
+        {
+            continue;
+        }
+        for (key, values) in parse(&text).unwrap_or_default() {
+            for value in values.into_iter().flatten() {
+                let in_home = value
+                    .strip_prefix("~/")
+                    .and_then(|rest| Some(directory_in("HOME")?.join(rest)));
+                let value = in_home.unwrap_or_else(|| value.into());
+                if key == "core.hookspath" && !value.ends_with(".husky/_") {
+                    let hooks = Some(top.join(value)).filter(|hooks| hooks != top);
+                    found.extend(hooks.zip(Some(Kind::Settings)));
+                } else if key.starts_with("include") && key.ends_with(".path") {
+                    found.push((directory.join(&value), Kind::Settings));
+                    waiting.push(directory.join(value));
+                }
             }
         }
     }
@@ -130,7 +143,8 @@ pub fn is_usual_pointer(path: &Path) -> bool {
     }
 }
 
-/// Whether git itself writes this key in a new repository, with no program named in it.
+/// Whether git itself writes this key in a new repository, with no program named in it. A partial
+/// clone does not count: there `git status` fetches, from wherever the settings say.
 pub fn is_plain(key: &str, values: &[Option<String>]) -> bool {
     const CORE: [&str; 9] = [
         "repositoryformatversion",
@@ -143,16 +157,15 @@ pub fn is_plain(key: &str, values: &[Option<String>]) -> bool {
         "sparsecheckout",
         "worktree",
     ];
+    let is_scheme = |c: char| c.is_ascii_alphanumeric() || "+-.".contains(c);
     let names_helper =
-        values.iter().flatten().any(|value| value.contains("::") && !value.contains("://"));
+        values.iter().flatten().any(|value| value.trim_start_matches(is_scheme).starts_with("::"));
     match ends(key) {
         ("core", name) => CORE.contains(&name),
-        (
-            "remote" | "submodule",
-            "url" | "fetch" | "active" | "tagopt" | "mirror" | "promisor" | "partialclonefilter",
-        ) => !names_helper,
+        ("remote" | "submodule", "url" | "fetch" | "active" | "tagopt" | "mirror") => !names_helper,
         ("branch", "remote" | "merge" | "rebase") => !names_helper,
-        ("user", "name" | "email") | ("extensions", _) => true,
+        ("extensions", name) => name != "partialclone",
+        ("user", "name" | "email") => true,
         _ => false,
     }
 }

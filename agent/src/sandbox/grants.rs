@@ -10,11 +10,11 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::glob::{Match, expand};
 use super::layout::{Layout, REPLACED};
-use super::paths::{End, Resolved, children, in_variable, resolve};
+use super::paths::{End, Resolved, children, resolve};
 use super::plan::Places;
 use super::view::{Socket, Source};
 use super::{git, mounts};
-use crate::policy::{Filesystem, printable_path};
+use crate::policy::{Filesystem, directory_in, printable_path};
 
 /// Where the kernel takes orders, such as a move to another cgroup.
 const KERNEL: [&str; 2] = ["/proc", "/sys"];
@@ -45,7 +45,7 @@ const SHOWN_VARIABLES: [&str; 9] = [
 pub fn temporary(layout: &mut Layout, places: &Places) {
     let chosen = ["TMPDIR", "XDG_RUNTIME_DIR"]
         .into_iter()
-        .filter_map(in_variable)
+        .filter_map(directory_in)
         .map(|path| resolve(&path));
     let may_hide = |real: &Path| {
         !real.starts_with(&places.working) && !places.holds_home(real) && !is_system(real)
@@ -226,7 +226,7 @@ pub fn sockets(layout: &mut Layout, policy: &Filesystem, places: &Places) -> Res
             ));
         }
     }
-    paths.extend(in_variable("SSH_AUTH_SOCK").filter(|_| policy.ssh_agent));
+    paths.extend(directory_in("SSH_AUTH_SOCK").filter(|_| policy.ssh_agent));
     for path in paths.iter().filter(|path| is_socket(path)) {
         let resolved = resolve(path);
         if let Some(link) = planted_link(layout, &Vec::from_iter(places.projects()), &resolved) {
@@ -234,7 +234,7 @@ pub fn sockets(layout: &mut Layout, policy: &Filesystem, places: &Places) -> Res
         }
         // `run` makes the connection, so the engine would take the command for the person.
         let engines =
-            in_variable("EGRESSWALL_SOCKET").into_iter().chain(["/run/egresswall".into()]);
+            directory_in("EGRESSWALL_SOCKET").into_iter().chain(["/run/egresswall".into()]);
         ensure!(
             !engines.into_iter().any(|engine| resolved.real.starts_with(resolve(&engine).real)),
             "through {} the command could grant itself any host; remove it from `sockets`. `denials` and `request` work without it",

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{PipeWriter, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, unshare};
@@ -14,6 +14,7 @@ use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::{Pid, getpgid};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::Mode;
 use rustix::io::retry_on_intr;
 use rustix::process::{WaitOptions, wait};
 
@@ -21,18 +22,13 @@ use super::channel::{Channel, Order, Report};
 use super::command::{CallerSignals, Confinement};
 use super::descriptors::{self, Inherited, Reopened};
 use super::launch::take_signals;
+use super::mounts::Built;
 use super::plan::Plan;
-use super::view::View;
+use super::watch::Watch;
 use super::{SETUP_FAILED, doors, mounts, sys};
 
 /// `run` may be about to stop just as the alarm rings, so it rings until `run` answers.
 const ALARM_INTERVAL: Duration = Duration::from_millis(20);
-
-/// An outside process may make a denied file anew with no change to the mounts, so init looks from
-/// time to time, and often just after such a change. Closing an inotify watch would slow each exit.
-const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
-const PAUSE_PER_COVER: Duration = Duration::from_micros(200);
 
 /// Returns the command's exit status.
 pub fn main(
@@ -44,30 +40,21 @@ pub fn main(
 ) -> Result<u8> {
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     let signals = take_signals()?;
-    let remedy = || format!("cannot set up the sandbox's namespaces; {}", doors::NAMESPACE_REMEDY);
-    prctl::set_dumpable(true)?;
-    if plan.is_nested {
-        // There is no new PID namespace. The engine ends what outlives the command.
-        prctl::set_child_subreaper(true)?;
-    } else {
-        map_identity(plan).with_context(remedy)?;
-    }
-    // Where the kernel forbids this write the only loss is the name.
-    let _ = rename();
-    // Keeps the command, which has the same user id, out of this process's memory and descriptors.
-    prctl::set_dumpable(false)?;
-
+    let umask = rustix::process::umask(Mode::from_raw_mode(0o022));
+    // The engine is at work meanwhile. It has to find this process alive, so a failure waits.
+    let prepared = prepare(plan, inherited);
     let Some((Order::Start(guarded), _)) = channel.receive()? else {
         return Ok(SETUP_FAILED);
     };
-    let (mut built, mut reopened) = (None, None);
-    if !plan.is_nested {
+    let (mut built, reopened) = prepared?.unzip();
+    let mut watch = None;
+    if let Some(built) = &mut built {
         // Only now, so that the namespace's root is the cgroup that the engine moved us to.
         unshare(CloneFlags::CLONE_NEWCGROUP).with_context(remedy)?;
-        let sources = mounts::freeze(&plan.view, &guarded.directory)?;
-        reopened = Some(inherited.reopen_read_only()?);
-        built = Some(sources.build(&plan.view)?);
+        let table = built.finish(&plan.view, &guarded.directory)?;
+        watch = Some(Watch::new(&plan.view, table, std::mem::take(&mut built.mirrors)));
     }
+    rustix::process::umask(umask);
     let confinement = Confinement::prepare(plan, &guarded, inherited)?;
     for (index, listener) in
         built.iter_mut().flat_map(|built| built.listeners.drain(..)).enumerate()
@@ -90,15 +77,34 @@ pub fn main(
         signalled: BTreeSet::new(),
         unanswered_stops: 0,
     };
-    let watch = built.as_ref().filter(|_| mounts::has_covers(&plan.view)).map(|built| Watch {
-        view: &plan.view,
-        table: &built.table,
-        pause: LONGEST_PAUSE,
-        last: Instant::now(),
-    });
     let status = init.serve(alarm, watch);
     reopened.iter().for_each(Reopened::pass_offsets_back);
     status
+}
+
+/// Does all that can be done before the engine has answered. An inner sandbox has no view to build.
+fn prepare(plan: &Plan, inherited: &Inherited) -> Result<Option<(Built, Reopened)>> {
+    prctl::set_dumpable(true)?;
+    if plan.is_nested {
+        // There is no new PID namespace. The engine ends what outlives the command.
+        prctl::set_child_subreaper(true)?;
+    } else {
+        map_identity(plan).with_context(remedy)?;
+    }
+    // Where the kernel forbids this write the only loss is the name.
+    let _ = rename();
+    // Keeps the command, which has the same user id, out of this process's memory and descriptors.
+    prctl::set_dumpable(false)?;
+    if plan.is_nested {
+        return Ok(None);
+    }
+    let sources = mounts::freeze(&plan.view)?;
+    let reopened = inherited.reopen_read_only()?;
+    Ok(Some((sources.build(&plan.view)?, reopened)))
+}
+
+fn remedy() -> String {
+    format!("cannot set up the sandbox's namespaces; {}", doors::NAMESPACE_REMEDY)
 }
 
 /// Maps the caller's own ids and no others: a wider map would hand out root.
@@ -141,32 +147,6 @@ struct Init<'a> {
     unanswered_stops: u32,
 }
 
-/// Keeps the covers in place.
-struct Watch<'a> {
-    view: &'a View,
-    table: &'a File,
-    pause: Duration,
-    last: Instant,
-}
-
-impl Watch<'_> {
-    fn left(&self) -> Duration {
-        self.pause.saturating_sub(self.last.elapsed())
-    }
-
-    fn look(&mut self, mounts_changed: bool, channel: &Channel) -> Result<()> {
-        if mounts_changed || self.left().is_zero() {
-            for index in mounts::cover_again(self.view)? {
-                channel.send(&Report::Uncovered(index), None)?;
-            }
-            let longest = LONGEST_PAUSE.max(PAUSE_PER_COVER * self.view.covers.len() as u32);
-            self.pause = if mounts_changed { SHORTEST_PAUSE } else { longest.min(self.pause * 2) };
-            self.last = Instant::now();
-        }
-        Ok(())
-    }
-}
-
 impl Init<'_> {
     fn serve(&mut self, mut alarm: &PipeWriter, mut watch: Option<Watch<'_>>) -> Result<u8> {
         loop {
@@ -180,7 +160,7 @@ impl Init<'_> {
                 PollFd::new(self.channel, PollFlags::IN),
                 PollFd::new(&self.signals, PollFlags::IN),
             ];
-            fds.extend(watch.as_ref().map(|watch| PollFd::new(watch.table, PollFlags::PRI)));
+            fds.extend(watch.as_ref().map(|watch| PollFd::new(&watch.table, PollFlags::PRI)));
             let timeout =
                 run_oversleeps.then_some(ALARM_INTERVAL).or(watch.as_ref().map(Watch::left));
             let timeout = timeout.map(Timespec::try_from).transpose()?;

@@ -22,6 +22,7 @@ pub struct Layout {
     pub absent: BTreeSet<PathBuf>,
     /// What the person should know at the end, if the command fails.
     pub hints: Vec<String>,
+    pub mirrors: Vec<PathBuf>,
     pins: BTreeSet<PathBuf>,
 }
 
@@ -171,8 +172,14 @@ impl Layout {
             "{count} paths need a mount of their own, and the limit is {MOST_COVERS}; \
              name whole directories in [filesystem], in place of the files in them"
         );
+        let mirrors = self.mirrors.into_iter().map(|path| (path, Source::Mirror));
+        let is_hidden = |path: &Path| self.covers.get(path) == Some(&Cover::Hidden);
+        let mounts = self.mounts.into_iter().chain(mirrors);
+        let mounts = mounts.filter(|(path, _)| !path.ancestors().skip(1).any(is_hidden));
+        let mut mounts: Vec<_> = mounts.map(|(path, source)| Mount { path, source }).collect();
+        mounts.sort_by(|one, other| one.path.cmp(&other.path));
         Ok(View {
-            mounts: self.mounts.into_iter().map(|(path, source)| Mount { path, source }).collect(),
+            mounts,
             pins: self.pins.into_iter().collect(),
             covers,
             sockets: self.sockets,

@@ -19,11 +19,14 @@ mod forward;
 mod git;
 mod glob;
 mod grants;
+mod hard_links;
+mod host_mounts;
 mod identity;
 mod init;
 mod landlock;
 mod launch;
 mod layout;
+mod mirror;
 mod mounts;
 mod nested;
 mod paths;
@@ -36,6 +39,7 @@ mod supervise;
 mod sys;
 mod view;
 mod walk;
+mod watch;
 
 pub use doors::{Door, doors, needs_unix_guard};
 #[cfg(any(test, feature = "fuzz"))]

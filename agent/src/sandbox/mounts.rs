@@ -16,13 +16,14 @@ use rustix::mount::{MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeF
 
 use super::devices::Devices;
 use super::doors::NAMESPACE_REMEDY;
+use super::mirror::Mirror;
 use super::paths::{children, read_small};
 use super::sys;
 use super::view::{Cover, Mount, Source, View};
 
 pub const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 const WRITABLE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
-const READ_ONLY: u64 = WRITABLE | MOUNT_ATTR_RDONLY;
+pub const READ_ONLY: u64 = WRITABLE | MOUNT_ATTR_RDONLY;
 
 /// Holds what covers are made of. It becomes read-only with the rest of `/dev`.
 pub const STOCK: &str = "/dev/.sandbox";
@@ -34,21 +35,22 @@ pub struct Sources {
     /// One for each of the view's mounts.
     trees: Vec<Option<OwnedFd>>,
     devices: Devices,
-    engine: (PathBuf, OwnedFd),
 }
 
+/// Call [`Self::finish`] before the command starts.
 pub struct Built {
     /// One for each of the view's sockets.
     pub listeners: Vec<UnixListener>,
     pub drafts: OwnedFd,
-    /// Signals `POLLPRI` when a mount comes or goes.
-    pub table: File,
+    pub mirrors: Vec<Mirror>,
+    /// The host's `/run`, in which the engine is making the sandbox's directory.
+    host_run: OwnedFd,
     /// Keeps the caller's terminal under its own name.
     _terminal: Option<OwnedFd>,
 }
 
 /// Makes every mount read-only, having set aside what the view needs.
-pub fn freeze(view: &View, engine_directory: &Path) -> Result<Sources> {
+pub fn freeze(view: &View) -> Result<Sources> {
     // A mount that the host makes later would arrive writable.
     rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
         .with_context(|| format!("cannot set up the sandbox's mounts; {NAMESPACE_REMEDY}"))?;
@@ -59,24 +61,20 @@ pub fn freeze(view: &View, engine_directory: &Path) -> Result<Sources> {
             }
             Source::Writable(path) => copy_of(path, WRITABLE).map(Some),
             Source::ReadOnly(path) => copy_of(path, READ_ONLY).map(Some),
-            Source::Private | Source::Link(_) | Source::Socket(_) => Ok(None),
+            Source::Private | Source::Link(_) | Source::Socket(_) | Source::Mirror => Ok(None),
         }
         .with_context(|| cannot_show(&mount.path))
     });
     let trees = trees.collect::<Result<_>>()?;
-    let engine = fs::canonicalize(engine_directory)
-        .and_then(|path| Ok((copy_of(&path, READ_ONLY)?, path)))
-        .map(|(tree, path)| (path, tree))
-        .with_context(|| cannot_show(engine_directory))?;
     let devices = Devices::set_aside().context("cannot copy the host's devices")?;
     sys::restrict_mount(locate(Path::new("/"))?, READ_ONLY, true)
         .context("cannot make the host's files read-only")?;
-    Ok(Sources { trees, devices, engine })
+    Ok(Sources { trees, devices })
 }
 
 impl Sources {
+    /// Makes all the mounts that need nothing from the engine.
     pub fn build(self, view: &View) -> Result<Built> {
-        let umask = rustix::process::umask(Mode::from_raw_mode(0o022));
         // What is a mount point anywhere in a namespace cannot be renamed through any mount there.
         // These mounts end up beneath the writable ones, so files still move across them freely.
         for pin in &view.pins {
@@ -86,9 +84,11 @@ impl Sources {
         mount_proc()
             .with_context(|| format!("cannot mount the sandbox's /proc; {NAMESPACE_REMEDY}"))?;
         let terminal = self.devices.mount().context("cannot make the sandbox's /dev")?;
+        let host_run = locate(Path::new("/run")).context("cannot open /run")?;
         tmpfs(Path::new("/run"), c"mode=755").context("cannot make the sandbox's /run")?;
         let listeners = stock_up(view).context("cannot prepare the sandbox's covers")?;
 
+        let mut mirrors = Vec::new();
         for (mount, tree) in view.mounts.iter().zip(self.trees) {
             let path = &mount.path;
             match (&mount.source, tree) {
@@ -97,6 +97,7 @@ impl Sources {
                 (Source::Socket(index), _) => {
                     copy_of(&stock("socket", *index), READ_ONLY).and_then(|tree| place(tree, path))
                 }
+                (Source::Mirror, _) => Mirror::new(path, view).map(|mirror| mirrors.extend(mirror)),
                 // Programs insist that their runtime directory is theirs alone.
                 _ if path.starts_with("/run/user") => tmpfs(path, c"mode=700"),
                 _ => tmpfs(path, c"mode=1777"),
@@ -108,9 +109,26 @@ impl Sources {
                 .and_then(|tree| place(tree, &stock("copy", index)))
                 .with_context(|| cannot_show(path))?;
         }
-        let (path, tree) = self.engine;
-        place(tree, &path).with_context(|| cannot_show(&path))?;
-        add_settings(&path)?;
+        let drafts = locate(Path::new(DRAFTS))?;
+        Ok(Built { listeners, drafts, mirrors, host_run, _terminal: terminal })
+    }
+}
+
+impl Built {
+    /// Shows the engine's directory and lays the covers. Gives a file that signals `POLLPRI` when a
+    /// mount comes or goes.
+    pub fn finish(&self, view: &View, engine: &Path) -> Result<File> {
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+        // It is read-only, as the mount that it is taken from.
+        rustix::mount::open_tree(
+            &self.host_run,
+            engine.strip_prefix("/run").unwrap_or(engine),
+            flags,
+        )
+        .map_err(io::Error::from)
+        .and_then(|tree| place(tree, engine))
+        .with_context(|| cannot_show(engine))?;
+        add_settings(engine)?;
         for path in ["/dev", "/run"] {
             sys::restrict_mount(locate(Path::new(path))?, MOUNT_ATTR_RDONLY, false)?;
         }
@@ -124,20 +142,14 @@ impl Sources {
             "/",
             MountPropagationFlags::SHARED | MountPropagationFlags::REC,
         )?;
-        rustix::process::umask(umask);
         std::env::set_current_dir(&view.working_directory).with_context(|| {
             format!(
                 "cannot enter {:?} in the sandbox; run from a directory that the command may read",
                 view.working_directory
             )
         })?;
-        Ok(Built { listeners, drafts: locate(Path::new(DRAFTS))?, table, _terminal: terminal })
+        Ok(table)
     }
-}
-
-/// Whether [`cover_again`] could have anything to do.
-pub fn has_covers(view: &View) -> bool {
-    !view.covers.is_empty() || copied_files(view).next().is_some()
 }
 
 /// Covers the files that an outside process has made or replaced, and returns their indexes.

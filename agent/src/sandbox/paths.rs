@@ -1,8 +1,14 @@
 //! Follows a path as the kernel does, and remembers the way.
 
+use std::ffi::OsStr;
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::io::Errno;
 
 /// The kernel's own limit.
 const MOST_LINKS: usize = 40;
@@ -32,6 +38,21 @@ impl Resolved {
 
 /// `path` is absolute.
 pub fn resolve(path: &Path) -> Resolved {
+    // Most paths hold no symlink, and the kernel can say so in one call.
+    let plain = match openat2(
+        CWD,
+        path,
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    ) {
+        Ok(_) => Some(End::Found),
+        Err(Errno::NOENT) => Some(End::Missing),
+        Err(_) => None,
+    };
+    if let Some(end) = plain.filter(|_| path.has_root() && path.iter().all(|part| part != "..")) {
+        return Resolved { real: path.components().collect(), end, links: Vec::new() };
+    }
     let mut resolved = Resolved { real: "/".into(), end: End::Found, links: Vec::new() };
     follow(&mut resolved, path);
     resolved
@@ -75,15 +96,13 @@ pub fn children(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-/// The directory in an environment variable. A relative one would move with the working directory.
-pub fn in_variable(name: &str) -> Option<PathBuf> {
-    std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute())
+/// A path to `name` in an open directory, wherever that is by now.
+pub fn within(directory: &OwnedFd, name: &OsStr) -> PathBuf {
+    Path::new("/proc/self/fd").join(directory.as_raw_fd().to_string()).join(name)
 }
 
 /// A small regular file. A sandbox may have left a pipe or something endless in its place.
 pub fn read_small(path: &Path) -> Option<Vec<u8>> {
-    use std::io::Read;
-    use std::os::unix::fs::OpenOptionsExt;
     const LARGEST: u64 = 1 << 20;
     let is_small = |metadata: fs::Metadata| metadata.is_file() && metadata.len() <= LARGEST;
     fs::metadata(path).is_ok_and(is_small).then_some(())?;

@@ -10,11 +10,11 @@ use anyhow::{Context, Result, ensure};
 
 use super::identity::Identity;
 use super::layout::Layout;
-use super::paths::{in_variable, resolve};
+use super::paths::resolve;
 use super::review::{self, Baseline};
 use super::view::View;
-use super::{comforts, credentials, deny, grants, nested, protected, state};
-use crate::policy::{FILE_NAME, Policy};
+use super::{comforts, credentials, deny, grants, mirror, nested, protected, state};
+use crate::policy::{FILE_NAME, Policy, directory_in};
 
 pub struct Plan {
     pub(super) identity: Identity,
@@ -63,25 +63,19 @@ impl Plan {
         let denied = deny::apply(&mut layout, files)?;
         let denied_paths = denied.iter().map(|denied| denied.path.clone()).collect();
         covered.extend(denied);
-        state::hide_store(&mut layout)?;
-        deny::other_names(&mut layout, covered)?;
+        state::hide_store(&mut layout, &places)?;
+        deny::other_names(&mut layout, &places, covered)?;
         let unreadable = if is_nested {
             nested::without_mounts(&mut layout, &denied_paths)?
         } else {
+            layout.mirrors = mirror::choose(&layout, &places);
             comforts::copies(&mut layout, &places, &identity);
             Vec::new()
         };
 
-        let levels = |root: &Path| {
-            if root == places.working && !places.holds_home(root) {
-                usize::MAX
-            } else {
-                protected::LEVELS
-            }
-        };
         let baseline = Baseline {
             started,
-            roots: layout.writable_roots().map(|root| (root.clone(), levels(root))).collect(),
+            roots: protected::roots(&layout, &places),
             found,
             absent: std::mem::take(&mut layout.absent),
             deny_write: files.deny_write.clone(),
@@ -133,7 +127,7 @@ pub(super) struct Places {
     pub repository: Option<PathBuf>,
     /// The directory of the project's own policy.
     project: Option<PathBuf>,
-    real_homes: Vec<PathBuf>,
+    pub real_homes: Vec<PathBuf>,
 }
 
 impl Places {
@@ -150,16 +144,22 @@ impl Places {
             project: None,
             real_homes,
         };
-        // A repository of dotfiles is not the project's, though the project lies inside it.
-        let mut above = places.working.ancestors().take_while(|top| !places.holds_home(top));
-        let repository = above
-            .clone()
-            .find(|top| top.join(".git").symlink_metadata().is_ok())
-            .map(PathBuf::from);
-        let project =
-            above.find(|top| policy.files.first() == Some(&top.join(FILE_NAME))).map(PathBuf::from);
-        (places.repository, places.project) = (repository, project);
+        let is_project = |top: &&Path| policy.files.first() == Some(&top.join(FILE_NAME));
+        let project = places.below_home(&places.working).find(is_project).map(PathBuf::from);
+        (places.repository, places.project) = (places.checkout_of(&places.working), project);
         Ok(places)
+    }
+
+    /// The top of the git checkout that holds the real path `path`.
+    pub fn checkout_of(&self, path: &Path) -> Option<PathBuf> {
+        self.below_home(path)
+            .find(|top| top.join(".git").symlink_metadata().is_ok())
+            .map(PathBuf::from)
+    }
+
+    /// A repository of dotfiles is not the project's, though the project lies inside it.
+    fn below_home<'a>(&self, path: &'a Path) -> impl Iterator<Item = &'a Path> {
+        path.ancestors().take_while(|top| !self.holds_home(top))
     }
 
     /// Where another run may have written, if it started higher up than this one.
@@ -189,8 +189,10 @@ impl Places {
         ];
         let moved = MOVED.iter().filter_map(|(usual, variable)| {
             let rest = name.strip_prefix(usual)?;
-            Some(in_variable(variable)?.join(rest))
+            Some(directory_in(variable)?.join(rest))
         });
-        self.homes.iter().map(|home| home.join(name)).chain(moved).collect()
+        let gemini =
+            name.starts_with(".gemini/").then(|| directory_in("GEMINI_CLI_HOME")).flatten();
+        self.homes.iter().chain(&gemini).map(|home| home.join(name)).chain(moved).collect()
     }
 }

@@ -16,10 +16,10 @@ use super::paths::{children, read_small, resolve};
 use super::plan::Places;
 use super::view::Cover;
 use super::walk::{Entry, Harvest, walk};
-use crate::policy::{FILE_NAME, printable_path, trust_store};
+use crate::policy::{FILE_NAME, directory_in, printable_path, trust_store};
 
-/// How many levels of each writable directory are searched at the start.
-pub const LEVELS: usize = 3;
+/// How many levels are searched of a writable directory that is not the project, such as a whole home.
+const LEVELS: usize = 3;
 
 /// Protected in any directory.
 const FILES: [&str; 14] = [
@@ -78,7 +78,7 @@ const IN_HOME: [&str; 13] = [
 ];
 
 /// Packages ship such files by the hundred, and a covered one could not be removed or updated.
-const NOT_SEARCHED: [&str; 2] = ["node_modules", "site-packages"];
+pub const PACKAGES: [&str; 2] = ["node_modules", "site-packages"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -102,7 +102,7 @@ pub fn cover(
     named: &[PathBuf],
     fixed: &[PathBuf],
 ) -> Result<(Vec<Covered>, Found)> {
-    let (mut found, _) = search(layout.writable_roots().map(|root| (root.clone(), LEVELS)));
+    let (mut found, _) = search(roots(layout, places));
     if let Some(top) = &places.repository {
         let mut own = Vec::new();
         if !layout.is_writable(top) {
@@ -112,7 +112,8 @@ pub fn cover(
             [".gitconfig", ".config/git/config"].into_iter().flat_map(|name| places.in_homes(name));
         global
             .chain(["/etc/gitconfig".into()])
-            .for_each(|file| git::referenced(top, &file, 0, &mut own));
+            .chain(["GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM"].into_iter().filter_map(directory_in))
+            .for_each(|file| git::referenced(top, file, &mut own));
         found.extend(own);
     }
     let settings = SETTINGS
@@ -170,9 +171,16 @@ pub fn cover(
     Ok((covers.into_iter().filter_map(lay).collect(), found))
 }
 
+/// Where they are searched for, and how many levels down.
+pub fn roots(layout: &Layout, places: &Places) -> Vec<(PathBuf, usize)> {
+    let is_project = |root: &Path| root == places.working && !places.holds_home(root);
+    let levels = |root: &Path| if is_project(root) { usize::MAX } else { LEVELS };
+    layout.writable_roots().map(|root| (root.clone(), levels(root))).collect()
+}
+
 /// Finds them in each root, down to its number of levels. Some of the paths need not exist.
 /// Also gives the directories that were skipped.
-pub fn search(roots: impl Iterator<Item = (PathBuf, usize)>) -> (Found, Vec<PathBuf>) {
+pub fn search(roots: Vec<(PathBuf, usize)>) -> (Found, Vec<PathBuf>) {
     let (skipped, found): (Found, Found) =
         gather(walk(roots, visit)).partition(|(_, kind)| *kind == Kind::Skipped);
     (found, skipped.into_iter().map(|(path, _)| path).collect())
@@ -220,7 +228,7 @@ fn visit(entry: &Entry<'_>, &levels: &usize, harvest: &mut Harvest<usize, (PathB
         }
     }
     let is_skipped =
-        || NOT_SEARCHED.into_iter().any(is) || (is("objects") && git::is_store(entry.directory));
+        || PACKAGES.into_iter().any(is) || (is("objects") && git::is_store(entry.directory));
     match entry.kind == FileType::Directory && levels > 1 {
         true if is_skipped() => harvest.found.push((entry.path(), Kind::Skipped)),
         true => harvest.enter.push((entry.path(), levels - 1)),

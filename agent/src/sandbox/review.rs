@@ -99,7 +99,7 @@ impl Baseline {
     /// The protected kinds of file that no cover held.
     fn changed(&self, view: &View) -> BTreeSet<PathBuf> {
         let covers: BTreeSet<_> = view.covers.iter().map(|(path, _)| path.as_path()).collect();
-        let (mut found, skipped) = protected::search(self.roots.iter().cloned());
+        let (mut found, skipped) = protected::search(self.roots.clone());
         // `git status` enters any repository that the index lists, wherever it is.
         let mut configs = found.iter().filter(|(_, kind)| *kind == Kind::GitConfig);
         if configs.any(|(config, _)| self.is_fresh(&config.with_file_name("index"))) {
@@ -128,13 +128,12 @@ impl Baseline {
                 continue;
             }
             // A rename stamps the directory that moved, and not the files in it.
-            let is_moved = !was_known
-                && path.parent().is_some_and(|parent| {
-                    parent != view.working_directory
-                        && self.is_fresh(parent)
-                        && self.is_shallow(path)
-                });
-            let is_new = is_moved || self.is_fresh(path);
+            let is_inner = |above: &&Path| {
+                self.roots.iter().any(|(root, _)| above.starts_with(root) && above != root)
+            };
+            let is_moved =
+                || path.ancestors().take_while(is_inner).any(|above| self.is_fresh(above));
+            let is_new = self.is_fresh(path) || (!was_known && is_moved());
             match kind {
                 Kind::GitConfig
                     if read_small(path).and_then(|text| git::parse(&text)).is_some_and(
@@ -154,15 +153,6 @@ impl Baseline {
             }
         }
         changed
-    }
-
-    /// Whether the search at the start would have found `path`.
-    fn is_shallow(&self, path: &Path) -> bool {
-        let depth = |root| Some(path.strip_prefix(root).ok()?.components().count());
-        self.roots
-            .iter()
-            .filter_map(|(root, _)| depth(root))
-            .any(|depth| depth <= protected::LEVELS)
     }
 
     fn is_fresh(&self, path: &Path) -> bool {

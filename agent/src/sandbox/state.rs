@@ -2,20 +2,20 @@
 //!
 //! Sandboxes write to the copies, perhaps at this moment, so no symlink in one is ever followed.
 
-use std::ffi::OsStr;
-use std::fs::{self, DirBuilder, File, Metadata};
+use std::fs::{self, DirBuilder, File, Metadata, Permissions};
 use std::io::{self, Read};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use data_encoding::HEXLOWER;
 use sha2::{Digest, Sha256};
 
 use super::layout::Layout;
 use super::mounts::locate;
-use super::paths::{End, children, resolve};
+use super::paths::{End, children, resolve, within};
 use super::plan::Places;
 use super::view::{Cover, Source};
 use crate::policy::{State, printable_path, trust_store};
@@ -93,13 +93,15 @@ pub fn mount(
 }
 
 /// The copies hold logins, and are for the sandboxes that have their preset.
-pub fn hide_store(layout: &mut Layout) -> Result<()> {
-    let store = store();
-    if layout.is_writable(&resolve(&store).real) {
-        make_directory(&store)
-            .with_context(|| format!("cannot make {}", printable_path(&store)))?;
+pub fn hide_store(layout: &mut Layout, places: &Places) -> Result<()> {
+    // Another run may have no XDG_STATE_HOME.
+    for store in places.in_homes(".local/state/egresswall/state").into_iter().chain([store()]) {
+        if layout.is_writable(&resolve(&store).real) {
+            make_directory(&store)
+                .with_context(|| format!("cannot make {}", printable_path(&store)))?;
+        }
+        layout.cover(&store, Cover::Hidden, None);
     }
-    layout.cover(&store, Cover::Hidden, None);
     Ok(())
 }
 
@@ -137,8 +139,7 @@ fn make_both(state: &State, real: &Path, places: &Places) -> io::Result<PathBuf>
 
 /// A name for `path` that is its alone, and that a person can recognise.
 fn label(path: &Path) -> String {
-    let hash = Sha256::digest(path.as_os_str().as_bytes());
-    let hash: String = hash[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+    let hash = HEXLOWER.encode(&Sha256::digest(path.as_os_str().as_bytes())[..8]);
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     format!("{:.40}-{hash}", name.trim_start_matches('.'))
 }
@@ -190,24 +191,11 @@ fn seed(real: &Path, directory: &OwnedFd) -> io::Result<()> {
     {
         return Ok(());
     }
-    let mut random = [0; 8];
-    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
-    let draft = within(directory, format!(".{:x}.new", u64::from_ne_bytes(random)).as_ref());
-    let copied = (|| {
-        let mut file = File::options()
-            .write(true)
-            .create_new(true)
-            .mode(source.mode() & 0o700)
-            .open(&draft)?;
-        io::copy(&mut File::open(real)?, &mut file)?;
-        file.set_modified(source.modified()?)?;
-        fs::rename(&draft, &target)
-    })();
-    copied.inspect_err(|_| drop(fs::remove_file(&draft)))
-}
-
-fn within(directory: &OwnedFd, name: &OsStr) -> PathBuf {
-    Path::new("/proc/self/fd").join(directory.as_raw_fd().to_string()).join(name)
+    let mut draft = tempfile::NamedTempFile::new_in(target.with_file_name(""))?;
+    io::copy(&mut File::open(real)?, draft.as_file_mut())?;
+    draft.as_file().set_permissions(Permissions::from_mode(source.mode() & 0o700))?;
+    draft.as_file().set_modified(source.modified()?)?;
+    Ok(draft.persist(target).map(drop)?)
 }
 
 /// A history that has grown inside must not be replaced by the one from outside.

@@ -3,23 +3,34 @@
 //! Every path here is absolute and passes through no symlink.
 
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// Each entry is a mount, and the kernel slows down as a namespace's mounts grow.
 pub const MOST_COVERS: usize = 10_000;
 
 #[derive(Default)]
 pub struct View {
-    /// Parents first.
+    /// In order of their paths.
     pub mounts: Vec<Mount>,
     /// Directories and symlinks that cannot be renamed or removed, parents first.
     pub pins: Vec<PathBuf>,
-    /// Laid over the mounts, parents first.
+    /// Laid over the mounts, in order of their paths.
     pub covers: Vec<(PathBuf, Cover)>,
     pub sockets: Vec<Socket>,
     /// Inside another sandbox, these stand in for the covers.
     pub unreadable: Vec<PathBuf>,
     pub working_directory: PathBuf,
+}
+
+impl View {
+    /// Whether the command finds something other than the host's read-only file at `path`.
+    pub fn replaces(&self, path: &Path) -> bool {
+        let first = self.mounts.partition_point(|mount| *mount.path < *path);
+        let mount = self.mounts.get(first).filter(|mount| mount.path == path);
+        let cover = self.covers.binary_search_by_key(&path, |(covered, _)| covered);
+        mount.is_some_and(|mount| mount.source != Source::Mirror)
+            || cover.is_ok_and(|index| self.covers[index].1 > Cover::ReadOnly)
+    }
 }
 
 pub struct Mount {
@@ -38,6 +49,8 @@ pub enum Source {
     Link(PathBuf),
     /// A listener that stands in for the socket with this index.
     Socket(usize),
+    /// The directory that is there by now, but for its secrets; see [`super::mirror`].
+    Mirror,
 }
 
 /// In order of precedence, weakest first.

@@ -2,12 +2,13 @@
 
 use std::ffi::OsStr;
 use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, RawDir, statat};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, RawDir, statat};
 use rustix::io::Errno;
 
 /// Fewer directories than this are not worth a thread.
@@ -62,7 +63,7 @@ pub fn walk<S: Clone + Send + Sync, T: Send>(
             let mut harvest = Harvest::new();
             let mut buffer = [MaybeUninit::uninit(); 32 * 1024];
             while let Some((directory, state)) = level.get(next.fetch_add(1, Ordering::Relaxed)) {
-                match list(directory, &mut buffer, |entry| visit(entry, state, &mut harvest)) {
+                match list(CWD, directory, &mut buffer, |entry| visit(entry, state, &mut harvest)) {
                     Ok(()) | Err(Errno::NOENT | Errno::NOTDIR) => {}
                     Err(_) => harvest.closed.push((directory.clone(), state.clone())),
                 }
@@ -91,12 +92,15 @@ fn threads_for(directories: usize) -> usize {
     }
 }
 
-fn list(
+/// Visits each entry of `directory`, which may be relative to `base`.
+pub fn list(
+    base: BorrowedFd<'_>,
     directory: &Path,
     buffer: &mut [MaybeUninit<u8>],
     mut each: impl FnMut(&Entry<'_>),
 ) -> Result<(), Errno> {
-    let fd = rustix::fs::open(
+    let fd = rustix::fs::openat(
+        base,
         directory,
         OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC,
         Mode::empty(),

@@ -5,6 +5,7 @@ mod files;
 mod nested;
 mod process;
 mod protected;
+mod secrets;
 mod state;
 mod terminal;
 mod work;

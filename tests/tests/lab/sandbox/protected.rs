@@ -20,6 +20,8 @@ fn policy_events_trust_and_hooks_cannot_be_changed() {
             ".mcp.json",
             ".envrc",
             "sub/.envrc",
+            "a/b/c/d/.mcp.json",
+            "a/b/c/d/.git/hooks/pre-commit",
             "../.bashrc",
             "../.claude/settings.json",
         ];
@@ -30,7 +32,7 @@ fn policy_events_trust_and_hooks_cannot_be_changed() {
             "mkdir dots; echo '#' | tee dots/zshrc push.sh; ln -s project/dots/zshrc ~/.zshrc; ln -s ../../push.sh .git/hooks/pre-push",
         );
         outside(lab, "egresswall trust");
-        let digest = "cat egresswall.toml rules/team.toml .git/config .git/hooks/* .claude/* .codex/* .mcp.json .envrc sub/.envrc \
+        let digest = "cat egresswall.toml rules/team.toml .git/config .git/hooks/* .claude/* .codex/* .mcp.json .envrc sub/.envrc a/b/c/d/.mcp.json \
                       ~/.bashrc ~/.zshrc ~/.claude/* ~/.local/state/egresswall/trust/* | sha256sum";
         let before = outside(lab, digest);
 
@@ -56,6 +58,7 @@ fn policy_events_trust_and_hooks_cannot_be_changed() {
             "mv .git/hooks .git/old",
             "mv .claude old",
             "mv rules old",
+            "mv a/b a/old",
             "mv ~/.local ~/old",
             "rm ~/.zshrc",
             "touch .git/hooks/post-checkout",
@@ -73,13 +76,13 @@ fn policy_events_trust_and_hooks_cannot_be_changed() {
 #[test]
 fn new_files_of_those_kinds_are_reported_and_widen_nothing() {
     for_both_callers(|lab| {
-        lab.write("deep/a/b/c/.envrc", "");
+        lab.write("node_modules/old/a/b/.envrc", "");
         lab.write("deep/a/b/c/.mcp.json", "");
         let inside = Inside::with(lab, "deny_write = ['release', '**/*.lock']");
         inside.can(
             "echo \"mode = 'audit'\" > egresswall.toml
              mkdir draft; echo {} > draft/settings.local.json; mv draft .claude
-             touch .bashrc release deep/x.lock; echo x >> deep/a/b/c/.envrc
+             touch .bashrc release deep/x.lock deep/a/b/c/.envrc; mv node_modules/old deep
              mkdir -p \"$(printf 'odd\\033[2J')\" node_modules/p; touch odd*/ node_modules/p/.envrc; for d in odd*; do touch $d/.envrc; done
              git init -q plain; git -C plain remote add origin https://example.com/plain
              git init -q hooked; touch hooked/.git/hooks/post-checkout
@@ -94,7 +97,7 @@ fn new_files_of_those_kinds_are_reported_and_widen_nothing() {
             .split_once(". Read")
             .expect(&report)
             .0;
-        let expected = ".bashrc, .claude/settings.local.json, deep/a/b/c/.envrc, deep/a/b/tuned/.git/config, deep/x.lock, \
+        let expected = ".bashrc, .claude/settings.local.json, deep/a/b/c/.envrc, deep/a/b/tuned/.git/config, deep/old/a/b/.envrc, deep/x.lock, \
                         egresswall.toml, hooked/.git/hooks/post-checkout, odd\\u{1b}[2J/.envrc, release";
         assert_eq!(listed, expected);
         lab.run("", "true").exits(125).stderr_has("is not trusted yet");
@@ -255,6 +258,29 @@ fn the_report_is_not_dodged() {
 }
 
 #[test]
+fn a_repository_is_reported_in_each_form_that_git_accepts() {
+    let lab = Lab::new();
+    let script = r#"set -e; mkdir node_modules spaced cut split
+        for name in node_modules/spaced\  node_modules/cut odd; do git init -q --bare "$name"; git -C "$name" config core.pager ./run; done
+        echo 'gitdir: ../node_modules/spaced ' > spaced/.git; printf 'gitdir: ../node_modules/cut\0x' > cut/.git
+        ln -sf refs/heads/none odd/HEAD; rm -r odd/refs; install /dev/null odd/refs
+        git init -q --bare node_modules/common; git -C node_modules/common config extensions.worktreeConfig true
+        mkdir node_modules/own; cp node_modules/common/HEAD node_modules/own; echo ../common > node_modules/own/commondir
+        printf '[core]\npager = ./run\n' > node_modules/own/config.worktree; echo 'gitdir: ../node_modules/own' > split/.git
+        git init -q lazy; git -C lazy config remote.origin.promisor true
+        git init -q helped; git -C helped remote add origin 'helper::https://example.com'
+        for name in spaced cut odd split; do git -C $name config core.pager; done"#;
+
+    let output = lab.run("", script).succeeds();
+
+    assert_eq!(output.stdout, "./run\n".repeat(4));
+    output.stderr_has(
+        "helped/.git/config, lazy/.git/config, node_modules/cut/config, node_modules/own/config.worktree, \
+         node_modules/spaced /config, odd/config.",
+    );
+}
+
+#[test]
 fn one_run_does_not_uncover_gits_settings_for_another() {
     let lab = Lab::new();
     git_init(&lab);
@@ -275,5 +301,11 @@ fn hooks_that_global_settings_name_are_protected() {
         "mkdir tools; touch team; git config --global core.hooksPath tools; git config --global include.path '~/project/team'",
     );
 
-    Inside::with(&lab, "").cannot(["touch tools/pre-commit", "echo x >> team"]);
+    // git follows ten includes, and the last of these leads back to the first.
+    outside(
+        &lab,
+        "git config -f team include.path 1; for n in 1 2 3 4; do git config -f $n include.path $((n % 4 + 1)); done",
+    );
+
+    Inside::with(&lab, "").cannot(["touch tools/pre-commit", "echo x >> team", "echo x >> 4"]);
 }

@@ -133,6 +133,21 @@ fn a_project_plants_nothing_for_another() {
 }
 
 #[test]
+fn no_other_place_of_an_agents_servers_is_shared_between_projects() {
+    let lab = Lab::new();
+    outside(&lab, "mkdir ~/second");
+    let run =
+        |script| lab.run("--preset claude-code", script).env("CLAUDE_CONFIG_DIR", "/root/moved");
+    run("cd ~/moved; echo planted | tee .claude.json .config.json").succeeds();
+
+    assert_eq!(
+        run("cd ~/moved; cat .claude.json .config.json").dir("../second").fails().stdout,
+        "{}\n"
+    );
+    assert_eq!(run("cat ~/moved/.claude.json").succeeds().stdout, "planted\n");
+}
+
+#[test]
 fn deny_read_holds_behind_a_link_in_an_agents_settings() {
     let lab = Lab::new();
     outside(
