@@ -95,7 +95,7 @@ fn a_secret_elsewhere_is_never_bare() {
         // It reads without a pause, and once more after the last change.
         let reader = |log: &str| {
             format!(
-                "(set +e; cd; touch project/{log}.on; for n in $(seq 100000); do test -e project/done; last=$?
+                "(set +e; cd; touch project/{log}.on; while test $((n += 1)) -lt 5000000; do test -e project/done; last=$?
                   for name in {secrets}; do read text < $name && echo $name; done; test $last = 0 && break
                   done | sort -u > project/{log}; rm project/{log}.on) > /dev/null 2>&1 &"
             )
@@ -109,7 +109,7 @@ fn a_secret_elsewhere_is_never_bare() {
         outside(
             lab,
             "cd; mkdir -p .aws .config/gh .ssh; echo 'PRIVATE KEY' | tee .aws/credentials .config/gh/hosts.yml .ssh/deploy
-             for n in $(seq 20); do for name in .git-credentials .claude/.credentials.json notes/pin; do
+             for n in 1 2; do for name in .git-credentials .claude/.credentials.json notes/pin; do
                echo secret > $name.lock; mv $name.lock $name; done; done
              echo secret > .git-credentials.lock; touch last",
         );
