@@ -9,6 +9,8 @@ use resolv_conf::ScopedIp;
 use crate::policy::Name;
 
 const PORT: u16 = 53;
+/// glibc and musl ask no others, so no name of the sandbox's should reach those.
+const SERVERS: usize = 3;
 
 /// What a `resolv.conf` says.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,6 +32,7 @@ impl Config {
             servers: file
                 .get_nameservers_or_local()
                 .into_iter()
+                .take(SERVERS)
                 .map(|ip| server(ip, &index_of))
                 .collect(),
             search: file

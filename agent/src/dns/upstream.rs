@@ -55,18 +55,22 @@ impl Upstream {
         let mut order = self.servers.iter().cycle().take(self.servers.len() * ROUNDS);
         // Silence may be a lost packet, but a server that has said no would only say it again.
         let mut failed = Vec::new();
-        let mut tries = FuturesUnordered::new();
+        let (mut tries, mut shrug) = (FuturesUnordered::new(), None);
         loop {
             if let Some(&server) = order.find(|server| !failed.contains(*server)) {
                 tries.push(async move { (server, self.ask_server(server, query).await) });
             }
             match timeout(STAGGER, tries.next()).await {
+                Ok(Some((server, Ok(reply)))) if is_shrug(&reply) => {
+                    failed.push(server);
+                    shrug = Some(reply);
+                }
                 Ok(Some((_, Ok(reply)))) => return Some(reply),
                 Ok(Some((server, Err(error)))) => {
                     tracing::debug!(%server, %query, %error, "an upstream lookup failed");
                     failed.push(server);
                 }
-                Ok(None) => return None,
+                Ok(None) => return shrug,
                 Err(_) => {}
             }
         }
@@ -151,6 +155,14 @@ impl Upstream {
         }
         Ok(reply)
     }
+}
+
+/// No records, from a server that neither holds the zone nor looks names up. glibc asks the next.
+fn is_shrug(reply: &Message) -> bool {
+    let header = &reply.metadata;
+    header.response_code == ResponseCode::NoError
+        && reply.answers.is_empty()
+        && !(header.authoritative || header.recursion_available)
 }
 
 fn answers(request: &Message, reply: &Message) -> bool {

@@ -72,6 +72,25 @@ async fn a_failing_server_gives_way_to_the_next_and_then_to_servfail() {
 }
 
 #[tokio::test]
+async fn an_empty_reply_is_final_only_from_a_server_that_would_know() {
+    let empty = |recurses| script(move |reply| reply.metadata.recursion_available = recurses);
+    for (servers, addresses) in
+        [(vec![empty(false), good()], 1), (vec![empty(true), good()], 0), (vec![empty(false)], 0)]
+    {
+        let reply = Rig::new(POLICY, servers).await.ask("ok.example", RecordType::A).await;
+        assert_eq!(reply.metadata.response_code, ResponseCode::NoError);
+        assert_eq!(reply.answers.len(), addresses);
+    }
+}
+
+#[test]
+fn only_the_first_three_servers_count() {
+    let text: String = (1..=4).map(|last| format!("nameserver 192.0.2.{last}\n")).collect();
+    let servers = Config::parse(&text, |_| None).servers;
+    assert_eq!(servers, [1, 2, 3].map(|last| ([192, 0, 2, last], 53).into()));
+}
+
+#[tokio::test]
 async fn a_server_without_edns_is_asked_without_it() {
     let old = script(|reply| match reply.edns.take() {
         Some(_) => {
