@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::bypass::Inspection;
 use super::config::read_policy;
 use crate::control::{Attachment, Target};
-use crate::engine::{self, Engine, NAME_FILES, NFTABLES_ALONE, State, Status};
+use crate::engine::{self, Engine, NAME_FILES, NFTABLES_ALONE, Sandbox, State, Status};
 use crate::policy::{Policy, Sources};
 
 #[derive(Serialize, Deserialize)]
@@ -54,7 +54,7 @@ impl Enclosure {
         let (sandbox, notes) = match engine.namespace_sandbox() {
             Some(sandbox) => {
                 sandbox.table().context("it has no table")?.repair()?;
-                let notes = engine.set_policy(&sandbox, sources)?;
+                let notes = set_policy(engine, &sandbox, sources)?;
                 (sandbox, notes)
             }
             None => (engine.guard_namespace(name, sources)?, Vec::new()),
@@ -70,7 +70,7 @@ impl Enclosure {
     pub fn set_policy(&mut self, engine: &Engine, sources: Sources) -> Result<Vec<String>> {
         let sandbox = engine.namespace_sandbox();
         let notes =
-            sandbox.map(|sandbox| engine.set_policy(&sandbox, sources.clone())).transpose()?;
+            sandbox.map(|sandbox| set_policy(engine, &sandbox, sources.clone())).transpose()?;
         self.sources = sources;
         Ok(notes.unwrap_or_default())
     }
@@ -118,4 +118,16 @@ impl Enclosure {
             ..sandbox.map(|sandbox| sandbox.status()).unwrap_or_default()
         }
     }
+}
+
+/// The table judges each flow again by itself, so the engine has no resets to count.
+fn set_policy(engine: &Engine, sandbox: &Sandbox, sources: Sources) -> Result<Vec<String>> {
+    let has_changed = !engine.set_policy(sandbox, sources)?.is_empty();
+    Ok(Vec::from_iter(has_changed.then(|| {
+        format!(
+            "{}: policy changed. Rules: {}. A flow that it refuses is reset at its next packet.",
+            sandbox.name,
+            sandbox.policy().network.rule_count()
+        )
+    })))
 }

@@ -85,7 +85,7 @@ struct Pin {
     due: Duration,
 }
 
-/// One sandbox's pins. No operation but `names_at` and `review` walks them.
+/// One sandbox's pins. No operation but `names_at`, `earned` and `review` walks them.
 #[derive(Default)]
 pub struct Pins {
     next: Serial,
@@ -204,6 +204,12 @@ impl Pins {
     /// The names that led to `address`, most recent first.
     pub fn names_at(&self, address: Address) -> impl Iterator<Item = &Name> {
         self.serials_at(address).map(|serial| &self.pins[&serial].name)
+    }
+
+    /// The pairs that lookups have opened, each with its expiry.
+    pub fn earned(&self) -> impl Iterator<Item = (Name, Address, Duration)> {
+        let open = self.pins.values().filter(|pin| pin.expires != NEVER && !pin.ports.is_empty());
+        open.map(|pin| (pin.name.clone(), pin.address, pin.expires))
     }
 
     /// What the pair opens, if it is held and has not lapsed.

@@ -3,11 +3,14 @@
 //! The table belongs to no socket, so it stays as it is when the engine dies.
 
 mod batch;
+mod expressions;
 #[cfg(any(test, feature = "fuzz"))]
 pub(crate) mod fuzz;
+mod gaps;
 mod netlink;
 mod packets;
 mod refusals;
+mod rule;
 mod ruleset;
 
 use std::collections::HashMap;
@@ -15,6 +18,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use agent_common::Address;
@@ -27,13 +31,16 @@ use self::batch::Batch;
 use self::netlink::Netlink;
 use self::packets::Packets;
 pub(super) use self::refusals::RefusalTable;
+use self::rule::{FAMILIES, Family, Set};
 pub use self::ruleset::DOCKER_RESOLVER;
-use self::ruleset::{ENGINE_MARK, FAMILIES, Family, Plan, Set};
+use self::ruleset::{ENGINE_MARK, Plan};
 use super::{Asker, Error, Surroundings};
 use crate::policy::{Mode, Policy, Ports};
 
+const TABLE: &str = "egresswall";
+
 pub struct Namespace {
-    sandbox: SandboxId,
+    pub sandbox: SandboxId,
     has_docker_resolver: bool,
     table: Mutex<Table>,
     packets: Mutex<Packets>,
@@ -57,7 +64,7 @@ impl Table {
     /// Replaces all rules and pins in one step.
     fn write(&mut self) -> io::Result<()> {
         let Some(plan) = &self.plan else { return Ok(()) };
-        let mut batch = Batch::default();
+        let mut batch = Batch::new(TABLE);
         batch.clear_table();
         for family in FAMILIES {
             batch.set(Set::Used(family));
@@ -80,7 +87,7 @@ impl Table {
     }
 
     fn set_pin(&mut self, address: Address, pin: Option<(usize, Duration)>) -> io::Result<()> {
-        let (mut batch, family) = (Batch::default(), Family::of(address));
+        let (mut batch, family) = (Batch::new(TABLE), Family::of(address));
         if let Some(&(index, _)) = self.pins.get(&address) {
             batch.remove(Set::Pins(family, index), address);
         }
@@ -117,6 +124,7 @@ impl Namespace {
             audit: policy.mode == Mode::Audit,
             doors: around.doors,
             has_docker_resolver: self.has_docker_resolver,
+            host_root: std::fs::metadata("/proc").map_or(0, |proc| proc.uid()),
             // Flows may still have the marks of an earlier engine.
             generation: RandomState::new().hash_one(()) as u32,
         });
@@ -144,7 +152,8 @@ impl Namespace {
     }
 
     pub(super) fn was_used(&self, address: Address) -> bool {
-        batch::contains(&mut self.table.lock().netlink, Set::Used(Family::of(address)), address)
+        let used = Set::Used(Family::of(address));
+        batch::contains(&mut self.table.lock().netlink, TABLE, used, address)
     }
 
     /// Known only for the relay's clients, and never with a process.
@@ -160,7 +169,7 @@ impl Namespace {
     }
 
     pub(super) fn take_lost(&self) -> u64 {
-        std::mem::take(&mut self.packets.lock().lost)
+        self.packets.lock().take_lost()
     }
 
     /// A descriptor that is readable while there are reports.
@@ -173,10 +182,15 @@ impl Namespace {
         self.packets.lock().drain(self.sandbox, each)
     }
 
+    /// Whether the namespace has a table, whichever engine wrote it.
+    pub fn has_table(&self) -> bool {
+        batch::count_rules(&mut self.table.lock().netlink, TABLE).is_ok_and(|count| count > 0)
+    }
+
     /// Whether the table still has as many rules as were written.
     pub fn is_in_place(&self) -> bool {
         let mut table = self.table.lock();
-        batch::count_rules(&mut table.netlink).is_ok_and(|count| count == table.rules)
+        batch::count_rules(&mut table.netlink, TABLE).is_ok_and(|count| count == table.rules)
     }
 
     /// Writes the table again, over whatever has become of it.
@@ -192,7 +206,7 @@ impl Namespace {
 
     /// Removes the table, whichever engine wrote it.
     pub fn remove_table() -> Result<(), Error> {
-        let mut batch = Batch::default();
+        let mut batch = Batch::new(TABLE);
         batch.remove_table();
         Netlink::open().and_then(|mut netlink| batch.commit(&mut netlink)).map_err(Error::Namespace)
     }

@@ -23,9 +23,8 @@ const REMEMBERED: usize = 16_384;
 
 pub(super) struct Packets {
     netlink: Netlink,
-    /// The number that the next packet has, unless some were lost.
-    next: u32,
-    pub lost: u64,
+    /// How many of the socket's drops have been reported.
+    drops: u32,
     used: HashSet<Kind>,
 }
 
@@ -37,15 +36,21 @@ fn configuration(body: Attributes) -> Vec<u8> {
 impl Packets {
     pub fn listen() -> io::Result<Self> {
         let mut netlink = Netlink::open()?;
-        // Bind; copy the first 64 bytes; send each packet at once; number them.
+        // Bind; copy the first 64 bytes; send each packet at once, and so in a datagram of its own.
         let body = attributes().bytes(1, &[1]).bytes(2, &[0, 0, 0, 64, 2, 0]);
-        netlink.ask(&configuration(body.number(5, 1).bytes(6, &[0, 1])), |_| {})?;
-        Ok(Self { netlink, next: 0, lost: 0, used: HashSet::new() })
+        netlink.ask(&configuration(body.number(5, 1)), |_| {})?;
+        Ok(Self { netlink, drops: 0, used: HashSet::new() })
     }
 
     /// Leaves the group to the next listener.
     pub fn stop(&mut self) {
         self.netlink.ask(&configuration(attributes().bytes(1, &[2])), |_| {}).ok();
+    }
+
+    /// How many packets have found no room, since the last call.
+    pub fn take_lost(&mut self) -> u64 {
+        let drops = self.netlink.drops().unwrap_or(self.drops);
+        drops.wrapping_sub(std::mem::replace(&mut self.drops, drops)).into()
     }
 
     pub fn ready(&self) -> io::Result<OwnedFd> {
@@ -55,13 +60,9 @@ impl Packets {
     /// Hands over what is waiting, up to a bound. Returns whether there was anything.
     pub fn drain(&mut self, sandbox: SandboxId, mut each: impl FnMut(&Report)) -> bool {
         let mut any = false;
-        let read = self.netlink.read(4096, |message| {
+        // The only error is an overflow, which `take_lost` counts.
+        let _ = self.netlink.read(4096, |message| {
             any = true;
-            if let Some(serial) = find(message, 12).and_then(|serial| number(serial, 0)) {
-                let serial = u32::from_be_bytes(serial);
-                self.lost += u64::from(serial.wrapping_sub(self.next));
-                self.next = serial.wrapping_add(1);
-            }
             let is_allowed = find(message, 10).map(c_text) == Some(ALLOWED.as_bytes());
             let kind = find(message, 9).and_then(|packet| describe(sandbox, packet, is_allowed));
             if self.used.len() == REMEMBERED {
@@ -71,8 +72,7 @@ impl Packets {
                 each(&Report::of_kind(kind));
             }
         });
-        // An overflow shows as a gap in the numbers.
-        any || read.is_err_and(|error| error.raw_os_error() == Some(libc::ENOBUFS))
+        any
     }
 }
 

@@ -5,13 +5,17 @@
 //! was judged direct, so a flow that was not redirected after all goes nowhere.
 
 use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
 use std::net::Ipv4Addr;
 use std::ops::RangeInclusive;
 
 use agent_common::maps::Doors;
 use agent_common::{Access, Address, Protocol};
+use nftnl::ChainType::{Filter, Nat};
+use nftnl::Hook;
 
-use self::Step::*;
+use super::rule::Step::{self, *};
+use super::rule::{ACK, Chain, FAMILIES, Family, ICMP_V6, SYN, Set, TCP, UDP};
 use crate::policy::Ports;
 
 /// On the engine's own sockets. Setting a mark takes a capability.
@@ -23,93 +27,13 @@ pub const DOCKER_RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 11);
 const LOOKUP: u32 = 0x6500_0001;
 const RELAYED: u32 = 0x6500_0002;
 const INBOUND: u32 = 0x6500_0003;
-/// The rest of this mark is the generation of the policy that allowed the flow.
-const DIRECT: u32 = 0x7700_0000;
+/// A verdict holds for one direction of a flow: any user can begin one from another host's IPv6
+/// address, and then answer it. The rest of the mark is the generation of the policy.
+const DIRECT: [(Step, u32); 2] = [(Original, 0x7700_0000), (Reply, 0x7600_0000)];
 const KIND: u32 = 0xff00_0000;
 
-const TCP: u8 = Protocol::Tcp as u8;
-const UDP: u8 = Protocol::Udp as u8;
-const ICMP_V6: u8 = 58;
+const ROOT: u32 = 0;
 const DNS: RangeInclusive<u16> = 53..=53;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Family {
-    V4,
-    V6,
-}
-
-pub(super) const FAMILIES: [Family; 2] = [Family::V4, Family::V6];
-
-impl Family {
-    pub fn of(address: Address) -> Self {
-        if address.is_v4() { Self::V4 } else { Self::V6 }
-    }
-}
-
-/// A timed set of addresses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Set {
-    /// Those whose pins open the set of ports with this index.
-    Pins(Family, usize),
-    /// Those that a flow has lately begun with.
-    Used(Family),
-}
-
-/// A rule goes on while its tests hold.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Step {
-    Version(Family),
-    Transport(u8),
-    NotTransport(u8),
-    Port(RangeInclusive<u16>),
-    IcmpType(RangeInclusive<u8>),
-    Syn,
-    /// The destination is in a prefix, whose length counts within the address's own family.
-    To(Address, u8),
-    In(Set),
-    /// A byte of the IP header differs from a value.
-    HeaderIsNot(u32, u8),
-    ToLoopback,
-    FromElsewhere,
-    PacketMark(u32),
-    /// Neither holds for a packet whose socket has been closed.
-    ByRoot,
-    ByUser,
-    /// The connection mark, under a mask.
-    Marked(u32, u32),
-    New,
-    Invalid,
-    Reply,
-
-    Mark(u32),
-    /// Tracks the flow apart from those of other programs that had the same ports.
-    OwnZone,
-    Note(Set),
-    Log {
-        allowed: bool,
-    },
-
-    Accept,
-    Discard,
-    Reset,
-    Prohibit,
-    Redirect(u16),
-    Goto(String),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Hook {
-    pub kind: &'static str,
-    pub number: i32,
-    pub priority: i32,
-}
-
-#[derive(Debug)]
-pub(super) struct Chain {
-    pub name: String,
-    pub hook: Option<Hook>,
-    pub rules: Vec<Vec<Step>>,
-}
 
 /// All that the rules are made from, but the pins.
 pub(super) struct Plan {
@@ -118,6 +42,8 @@ pub(super) struct Plan {
     pub audit: bool,
     pub doors: [Doors; 2],
     pub has_docker_resolver: bool,
+    /// The user that the host's root, and so dockerd, shows as. It is not 0 in a user namespace.
+    pub host_root: u32,
     /// Flows that were allowed under another are judged again at their next packet.
     pub generation: u32,
 }
@@ -134,8 +60,8 @@ fn to(address: Address) -> Step {
     To(address, if address.is_v4() { 32 } else { 128 })
 }
 
-fn docker_resolver() -> Step {
-    to(std::net::IpAddr::from(DOCKER_RESOLVER).into())
+fn docker_resolver() -> Address {
+    std::net::IpAddr::from(DOCKER_RESOLVER).into()
 }
 
 /// A rule for each way in which a packet can be of a span, between `before` and `verdict`.
@@ -168,30 +94,38 @@ impl Plan {
     /// `pinned` lists the sets of ports that pins open.
     pub fn chains(&self, pinned: &[Ports]) -> Vec<Chain> {
         let chain = |name: &str, rules| Chain { name: name.to_owned(), hook: None, rules };
-        let base = |name, kind, number, priority, rules| Chain {
-            hook: Some(Hook { kind, number, priority }),
+        let base = |name, kind, hook, priority, rules| Chain {
+            hook: Some((kind, hook, priority)),
             ..chain(name, rules)
         };
-        let (input, output) = (libc::NF_INET_LOCAL_IN, libc::NF_INET_LOCAL_OUT);
         let reject = || vec![vec![Transport(TCP), Reset], vec![Prohibit]];
-        let allow = || vec![Mark(self.direct()), Accept];
+        let allow = |before: &[Step]| {
+            let rule = |(way, mark)| [before, &[way, Mark(mark), Accept]].concat();
+            self.direct().map(rule).to_vec()
+        };
         let denied = || vec![vec![Log { allowed: false }]];
         let inbound = vec![
-            vec![FromElsewhere, New, Transport(TCP), Syn, Mark(INBOUND)],
+            vec![FromElsewhere, New, Transport(TCP), TcpFlags(SYN | ACK, SYN), Mark(INBOUND)],
             vec![FromElsewhere, New, NotTransport(TCP), Mark(INBOUND)],
         ];
-        let direct =
-            vec![[&[ToLoopback], &allow()[..]].concat(), vec![Log { allowed: true }], allow()];
-        let refuse = [denied(), if self.audit { vec![allow()] } else { reject() }].concat();
+        let direct = [allow(&[ToLoopback]), vec![vec![Log { allowed: true }]], allow(&[])].concat();
+        // A socket that is bound to a device keeps to it, even when it is redirected.
+        let astray = vec![
+            vec![ToLoopback, Accept],
+            vec![to(Address::LOOPBACK_V4), Discard],
+            vec![to(Address::LOOPBACK_V6), Discard],
+        ];
+        let refuse = [denied(), if self.audit { allow(&[]) } else { reject() }].concat();
         let forward = if self.audit { denied() } else { [denied(), reject()].concat() };
         let mut chains = vec![
-            base("zone", "filter", output, -300, vec![vec![PacketMark(ENGINE_MARK), OwnZone]]),
-            base("inbound", "filter", input, -150, inbound),
-            base("classify", "filter", output, -150, self.classify()),
+            base("zone", Filter, Hook::Out, -300, vec![vec![PacketMark(ENGINE_MARK), OwnZone]]),
+            base("inbound", Filter, Hook::In, -150, inbound),
+            base("classify", Filter, Hook::Out, -150, self.classify()),
             // Ahead of Docker's own translation of port 53.
-            base("redirect", "nat", output, -110, self.redirect()),
-            base("leave", "filter", output, 200, self.leave()),
-            base("forward", "filter", libc::NF_INET_FORWARD, -150, forward),
+            base("redirect", Nat, Hook::Out, -110, self.redirect()),
+            base("leave", Filter, Hook::Out, 200, self.leave()),
+            base("astray", Filter, Hook::PostRouting, 200, astray),
+            base("forward", Filter, Hook::Forward, -150, forward),
             chain("direct", direct),
             chain("relay", vec![vec![Mark(RELAYED), Accept]]),
             chain("refuse", refuse),
@@ -203,16 +137,15 @@ impl Plan {
         chains
     }
 
-    fn direct(&self) -> u32 {
-        DIRECT | self.generation & !KIND
+    fn direct(&self) -> [(Step, u32); 2] {
+        DIRECT.map(|(way, kind)| (way, kind | self.generation & !KIND))
     }
 
     /// What is not the sandbox's own traffic, and so passes both before NAT and after.
     fn exempt(&self) -> Vec<Vec<Step>> {
         let mut rules = vec![
-            vec![PacketMark(ENGINE_MARK), ByUser, goto("stop")],
+            vec![PacketMark(ENGINE_MARK), NotBy(ROOT), goto("stop")],
             vec![PacketMark(ENGINE_MARK), Accept],
-            vec![ToLoopback, Reply, Accept],
         ];
         // Neighbour discovery and its multicast groups. No ordinary socket can send these.
         for types in [130..=136, 143..=143] {
@@ -223,8 +156,16 @@ impl Plan {
 
     /// dockerd asks its own upstream from inside this namespace, as root.
     fn docker_upstream(&self) -> Vec<Vec<Step>> {
-        let rule = |protocol| vec![ByRoot, Transport(protocol), Port(DNS), Accept];
+        let rule = |protocol| vec![By(ROOT), Transport(protocol), Port(DNS), Accept];
         if self.has_docker_resolver { vec![rule(UDP), rule(TCP)] } else { Vec::new() }
+    }
+
+    /// A user who could pass for the engine's upstream would choose what its names open.
+    fn impostors(&self) -> Vec<Vec<Step>> {
+        let server = |protocol| vec![Transport(protocol), FromPort(*DNS.start()), ToLoopback];
+        let docker = vec![Source(docker_resolver()), NotBy(self.host_root)];
+        let refuse = |tests| [tests, vec![NotBy(ROOT), goto("stop")]].concat();
+        [server(UDP), server(TCP), docker].map(refuse).into()
     }
 
     fn classify(&self) -> Vec<Vec<Step>> {
@@ -235,21 +176,21 @@ impl Plan {
         let odd_v6 = [TCP, UDP, ICMP_V6].map(|protocol| HeaderIsNot(6, protocol));
         [
             self.exempt(),
-            vec![vec![marked(INBOUND), Accept]],
+            self.impostors(),
+            vec![vec![ToLoopback, Reply, Accept], vec![marked(INBOUND), Accept]],
             lookups(&[ToLoopback]),
             self.docker_upstream(),
             lookups(&[]),
             vec![
-                vec![docker_resolver(), goto("stop")],
+                vec![to(docker_resolver()), goto("stop")],
                 vec![ToLoopback, Invalid, Accept],
                 vec![Invalid, Discard],
                 // Options and extension headers can name a further destination.
                 vec![Version(Family::V4), HeaderIsNot(0, 0x45), goto("refuse")],
                 [&[Version(Family::V6)], &odd_v6[..], &[goto("refuse")]].concat(),
-                vec![marked(self.direct()), Accept],
-                vec![marked(RELAYED), Accept],
-                vec![goto("by-address")],
             ],
+            self.direct().map(|(way, mark)| vec![marked(mark), way, Accept]).into(),
+            vec![vec![marked(RELAYED), Accept], vec![goto("by-address")]],
         ]
         .concat()
     }
@@ -275,43 +216,44 @@ impl Plan {
     }
 
     fn leave(&self) -> Vec<Vec<Step>> {
-        let rest = vec![
-            vec![Transport(UDP), Port(DNS), goto("stop")],
-            vec![Transport(TCP), Port(DNS), goto("stop")],
-            vec![docker_resolver(), goto("stop")],
-            // Only now, since a resolver's late answer looks like a call.
-            vec![marked(INBOUND), Accept],
-            vec![Marked(KIND, DIRECT), Accept],
-            vec![ToLoopback, Accept],
-            // A redirected packet still shows the interface that it was first routed to.
-            vec![to(Address::LOOPBACK_V4), Accept],
-            vec![to(Address::LOOPBACK_V6), Accept],
-            vec![goto("stop")],
-        ];
-        [self.exempt(), self.docker_upstream(), rest].concat()
+        [
+            self.exempt(),
+            vec![vec![to(docker_resolver()), goto("stop")], vec![ToLoopback, Reply, Accept]],
+            self.docker_upstream(),
+            vec![
+                vec![Transport(UDP), Port(DNS), goto("stop")],
+                vec![Transport(TCP), Port(DNS), goto("stop")],
+                // Only now, since a resolver's late answer looks like a call.
+                vec![marked(INBOUND), Accept],
+            ],
+            DIRECT.map(|(way, kind)| vec![Marked(KIND, kind), way, Accept]).into(),
+            vec![
+                vec![ToLoopback, Accept],
+                // A redirected packet still shows the interface that it was first routed to.
+                vec![to(Address::LOOPBACK_V4), Accept],
+                vec![to(Address::LOOPBACK_V6), Accept],
+                vec![goto("stop")],
+            ],
+        ]
+        .concat()
     }
 
     /// The longest prefix decides. What it leaves open is up to the pins.
     fn by_address(&self) -> Vec<(String, Vec<Vec<Step>>)> {
-        let mut entries = Vec::from_iter(&self.addresses);
-        entries.sort_by_key(|(_, bits, _)| Reverse(*bits));
-        let (mut rules, mut known) = (Vec::new(), Vec::<&Ports>::new());
-        for (address, bits, ports) in entries {
-            let index = known.iter().position(|known| *known == ports).unwrap_or_else(|| {
+        let (mut known, mut indexes) = (Vec::new(), HashMap::new());
+        let mut alike = BTreeMap::<_, Vec<_>>::new();
+        for (address, bits, ports) in &self.addresses {
+            let index = *indexes.entry(ports).or_insert_with(|| {
                 known.push(ports);
                 known.len() - 1
             });
-            let next = Goto(format!("ports-{index}"));
-            if address.is_v4() && *bits >= 96 {
-                rules.push(vec![To(*address, bits - 96), next]);
-                continue;
-            }
-            // A short prefix may hold all of IPv4, in its mapped form.
-            let differing = address.to_bits() ^ Address::v4(0).to_bits();
-            if differing.leading_zeros() >= u32::from(*bits) {
-                rules.push(vec![Version(Family::V4), next.clone()]);
-            }
-            rules.push(vec![To(*address, *bits), next]);
+            let bits = if address.is_v4() { bits - 96 } else { *bits };
+            alike.entry((Reverse(bits), address.is_v4(), index)).or_default().push(*address);
+        }
+        let mut rules = Vec::new();
+        for ((Reverse(bits), _, index), all) in alike {
+            let test = if let [only] = all[..] { To(only, bits) } else { ToAny(all, bits) };
+            rules.push(vec![test, Goto(format!("ports-{index}"))]);
         }
         rules.push(vec![goto("by-name")]);
         let of_ports = |(index, ports): (usize, &Ports)| {
@@ -361,7 +303,14 @@ mod tests {
 
     fn plan(addresses: Vec<(Address, u8, Ports)>) -> Plan {
         let doors = Default::default();
-        Plan { addresses, audit: false, doors, has_docker_resolver: false, generation: 1 }
+        Plan {
+            addresses,
+            audit: false,
+            doors,
+            has_docker_resolver: false,
+            host_root: 0,
+            generation: 1,
+        }
     }
 
     fn rules(plan: &Plan, pinned: &[Ports], name: &str) -> Vec<Vec<Step>> {
@@ -385,10 +334,15 @@ mod tests {
         let address = |text: &str| Address::from(text.parse::<std::net::IpAddr>().unwrap());
         let open = Ports::new(Protocol::Tcp, 7..=7, Access::UNCHECKED);
         let (wide, narrow) = (address("198.51.100.0"), address("198.51.100.128"));
-        let plan = plan(vec![(wide, 120, open), (narrow, 121, Ports::default())]);
+        let alike = address("203.0.113.0");
+        let closed = Ports::default();
+        let plan = plan(vec![(wide, 120, open.clone()), (narrow, 121, closed), (alike, 120, open)]);
 
-        let expected = [vec![To(narrow, 25), goto("ports-0")], vec![To(wide, 24), goto("ports-1")]];
+        let expected = [
+            vec![To(narrow, 25), goto("ports-1")],
+            vec![ToAny(vec![wide, alike], 24), goto("ports-0")],
+        ];
         assert_eq!(rules(&plan, &[], "by-address")[..2], expected);
-        assert_eq!(rules(&plan, &[], "ports-0"), [[goto("by-name")]]);
+        assert_eq!(rules(&plan, &[], "ports-1"), [[goto("by-name")]]);
     }
 }

@@ -13,7 +13,7 @@ use crate::policy::{Mode, Name, Policy};
 const BLOCK_LIST_END: usize = 512;
 
 /// The text is kept for the next policy. It can be megabytes, so sandboxes share equal ones.
-#[derive(Default, PartialEq)]
+#[derive(Default)]
 pub(super) struct Hosts(Arc<str>);
 
 impl Hosts {

@@ -11,7 +11,7 @@ use foldhash::HashSet;
 use parking_lot::{Mutex, RwLock};
 use rustix::time::{ClockId, clock_gettime};
 use socket2::{Domain, Socket, Type};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use super::hosts::Hosts;
 use super::share::{POOL, Share};
@@ -32,6 +32,8 @@ pub(super) struct Ledger {
     /// A copy of the pins' own, which a cached answer reads without the lock.
     generation: AtomicU64,
     reviewed: watch::Sender<()>,
+    /// Hears of each change to the kernel's pins.
+    pub(super) written: Notify,
 }
 
 struct Books {
@@ -61,6 +63,7 @@ impl Ledger {
             books: books.into(),
             generation: AtomicU64::new(0),
             reviewed: watch::Sender::default(),
+            written: Notify::new(),
         }
     }
 
@@ -144,6 +147,11 @@ impl Ledger {
         self.books.lock().pins.ports_at(address, now())
     }
 
+    /// The pairs that lookups have opened, each with its expiry.
+    pub(super) fn earned(&self) -> Vec<(Name, Address, Duration)> {
+        self.books.lock().pins.earned().collect()
+    }
+
     pub(super) fn is_own(&self, address: Address) -> bool {
         self.books.lock().own_addresses.contains(&address)
     }
@@ -175,6 +183,9 @@ impl Ledger {
 
     /// Makes every change that it can, closes what the rest were about, and returns the first failure.
     fn write(&self, books: &mut Books, changes: Vec<Change>) -> io::Result<()> {
+        if !changes.is_empty() {
+            self.written.notify_one();
+        }
         let mut failed = Vec::new();
         for change in changes {
             match change {

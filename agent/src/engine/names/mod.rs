@@ -1,6 +1,7 @@
 //! Joins one sandbox's resolver and relay to its pins, the kernel's maps and its event log.
 
 mod hosts;
+mod kept;
 mod ledger;
 mod lookups;
 mod outbound;
@@ -76,6 +77,9 @@ impl Names {
             ledger,
         };
         names.ledger.set_host(&host)?;
+        if let Some(namespace) = names.ledger.guard.namespace() {
+            names.adopt(kept::restore(namespace))?;
+        }
         Ok(Arc::new(names))
     }
 
@@ -119,6 +123,7 @@ impl Names {
     ) {
         self.resolver.serve(udp, tcp, tasks);
         tasks.spawn(self.clone().tend());
+        tasks.spawn(kept::keep(self.ledger.clone()));
     }
 
     /// Reads no more datagrams, and returns once the lookups that are under way are answered.

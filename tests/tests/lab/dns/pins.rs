@@ -178,3 +178,27 @@ fn a_name_in_the_hosts_file_connects_with_no_query() {
     assert_eq!(web.hosts(), ["listed.example.com"; 4]);
     assert_eq!((wire.count_to(lab::RESOLVER), wire.count_to(OTHER)), (0, 0));
 }
+
+/// An HTTP rule opens nothing by itself, looked up or not. What gets past it is another rule's grant.
+#[test]
+fn only_a_rule_that_checks_no_name_reaches_a_server_undecrypted() {
+    let lab = Lab::new();
+    let web = lab.web();
+    let script = format!(
+        "getent hosts shared.example.com
+         curl -ks --resolve ok.example.com:443:[{0}] https://ok.example.com/x
+         curl -ks -H 'Host: ok.example.com' https://[{0}]/x",
+        OK.v6()
+    );
+    let reached = |flags: &str| {
+        let before = web.hosts().len();
+        lab.run(flags, &script).output();
+        web.hosts().len() - before
+    };
+
+    assert_eq!(reached("--allow ok.example.com/org --allow shared.example.com"), 0);
+    for unchecked in ["tcp://shared.example.com:443", "[2001:db8:2::2]:443"] {
+        assert_eq!(reached(&format!("--allow {unchecked}")), 2);
+        assert_eq!(reached(&format!("--allow {unchecked} --allow ok.example.com/org")), 2);
+    }
+}

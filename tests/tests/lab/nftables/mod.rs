@@ -1,10 +1,12 @@
 //! `attach --this-namespace`, by a daemon that has no privilege for eBPF.
 
 mod cases;
+mod sources;
 
 use lab::{AS_IN_A_CONTAINER, Errno, FAMILIES, Lab, OK, OTHER, Probe, RESOLVER, Signal};
 
 const ATTACH: &str = "attach --policy /etc/egresswall/namespace.toml --this-namespace";
+const PINS: &str = "/run/egresswall/sandboxes/ffffffff/pins.json";
 const ECHO: &str = "tcp://ok.example.com:7";
 
 #[track_caller]
@@ -33,6 +35,8 @@ fn a_dead_daemon_leaves_the_namespace_closed() {
 
     for signal in [Signal::KILL, Signal::TERM] {
         is_served(&probe);
+        let open = probe.connect(OK.both(7)[1]).unwrap();
+        lab::wait_until("the pins are written down", || lab.read(PINS).contains("2001:db8:2::2"));
         daemon.stop(signal);
         is_closed(&lab, &probe);
         probe.echo(OK.both(7)[0], "still pinned").unwrap();
@@ -44,7 +48,14 @@ fn a_dead_daemon_leaves_the_namespace_closed() {
         daemon.start();
         is_closed(&lab, &probe);
         assert_eq!(daemon.sandboxes()[0]["state"], "guarded");
+        open.echo("still open").and_then(|()| probe.echo(OK.both(7)[1], "taken over")).unwrap();
     }
+
+    // As when the container is started again: its files stay, and its namespace is new.
+    daemon.stop(Signal::TERM);
+    lab.client.nft("flush ruleset");
+    daemon.start();
+    assert_eq!(probe.connect(OK.both(7)[1]).err(), Some(Errno::REFUSED));
 
     daemon.stop(Signal::TERM);
     daemon.root("daemon --remove").succeeds();
@@ -109,47 +120,57 @@ fn flows_from_before_gain_nothing() {
     assert!(!wire.carried("secret"));
 }
 
-/// As Docker has it: port 53 of 127.0.0.11 is translated, and root forwards from the same namespace.
 #[test]
-fn an_embedded_resolver_serves_the_engine_alone() {
+fn thousands_of_addresses_take_one_rule() {
     let lab = Lab::new();
-    let _echo = lab.internet.echo([OK.both(7), OTHER.both(7)].concat());
-    let embedded = lab.client.command("dnsmasq").words(format!(
-        "--keep-in-foreground -C /dev/null --no-resolv --no-hosts --pid-file= --user=root --group=root \
-         --bind-interfaces --listen-address=127.0.0.11 --port=5300 --server={}",
-        RESOLVER.v4()
-    ));
-    let is_up = || std::net::TcpStream::connect("127.0.0.11:5300").is_ok();
-    let _embedded = embedded.spawn().until(|| lab.client.enter(is_up));
-    lab.client.nft(
-        "table ip docker { chain out { type nat hook output priority -100; \
-         ip daddr 127.0.0.11 udp dport 53 dnat to 127.0.0.11:5300; }; }",
-    );
-    lab.write("/etc/resolv.conf", "nameserver 127.0.0.11\n");
-    let (daemon, probe) = (lab.daemon_without_bpf(), lab.workload_probe("agent"));
-
-    daemon.attach_namespace(&[ECHO]);
-
-    is_served(&probe);
-    is_closed(&lab, &probe);
-    for server in ["-p 5300 @127.0.0.11", "+tcp -p 5300 @127.0.0.11", "@198.51.100.53"] {
-        probe.sh(format!("dig +tries=1 +time=1 {server} secret.example.net"));
-    }
-    assert!(!lab.was_asked("secret"));
-}
-
-#[test]
-fn thousands_of_addresses_fit_one_batch() {
-    let lab = Lab::new();
-    let _echo = lab.internet.echo([OK.both(7), OTHER.both(7)].concat());
+    let _echo = lab.internet.echo(["[::]:7".parse().unwrap()]);
     let (daemon, probe) = (lab.daemon_without_bpf(), lab.workload_probe("agent"));
     let many: Vec<_> = (0..3000).map(|n| format!("[2001:db8:2::1:{n:x}]:7")).collect();
+    let ranges = ["198.51.100.8/30:7", "198.51.100.16/30:7", ECHO];
+    let echo = |to: &str| probe.echo(to.parse().unwrap(), "listed");
 
-    daemon.attach_namespace(&Vec::from_iter(many.iter().map(String::as_str).chain([ECHO])));
+    daemon.attach_namespace(&Vec::from_iter(many.iter().map(String::as_str).chain(ranges)));
 
+    for (last, next) in
+        [("[2001:db8:2::1:bb7]:7", "[2001:db8:2::1:bb8]:7"), ("198.51.100.19:7", "198.51.100.20:7")]
+    {
+        assert_eq!((echo(last), echo(next)), (Ok(()), Err(Errno::REFUSED)));
+    }
+    let chain = lab.client.sh("nft list chain inet egresswall by-address").succeeds().stdout;
+    assert_eq!([chain.matches("goto").count(), chain.matches("2::1:").count()], [3, 3000]);
     is_served(&probe);
     is_closed(&lab, &probe);
     assert_eq!(daemon.sandboxes()[0]["state"], "guarded");
+}
+
+#[test]
+fn denials_that_overflow_the_log_are_counted() {
+    const FLOOD: u64 = 80_000;
+    let lab = Lab::new();
+    let (daemon, probe) = (lab.daemon_without_bpf(), lab.workload_probe("agent"));
+    daemon.attach_namespace(&[]);
+    let wire = lab.wire();
+    let flood = format!(
+        "import socket\nsend = socket.socket(type=socket.SOCK_DGRAM).sendto\nfor _ in range({FLOOD}):
+            try: send(b'x', ('{}', 7))
+            except PermissionError: pass",
+        OTHER.v4()
+    );
+    lab.write("/srv/flood.py", flood);
+
+    daemon.process().signal(Signal::STOP);
+    assert_eq!(probe.sh("python3 /srv/flood.py").0, 0);
+    daemon.process().signal(Signal::CONT);
+
+    let total = |reason: &str| -> u64 {
+        let events = lab::parse_events(&probe.sh("egresswall denials --json").1);
+        let events = events.iter().filter(|event| event["reason"] == reason);
+        events.map(|event| event["count"].as_u64().unwrap()).sum()
+    };
+    lab::wait_until("all are counted", || {
+        total("address_not_allowed") + total("overloaded") == FLOOD
+    });
+    assert!(total("overloaded") > 0 && wire.count_to(OTHER) == 0);
 }
 
 #[test]
