@@ -1,7 +1,5 @@
 //! `cargo xtask bench`. The measuring itself is in the lab's `bench` program.
 
-use std::process::Command;
-
 use anyhow::Result;
 
 use crate::setup;
@@ -14,11 +12,7 @@ pub fn run(arguments: &[String]) -> Result<()> {
     setup::install(&[setup::BUILD, setup::EXAMPLE, setup::BENCH])?;
     let peers = target()?.join("peers");
     if !peers.join("node_modules/.bin/srt").exists() {
-        eprintln!("xtask: installing {SRT}");
-        Command::new("npm")
-            .args(["install", "--silent", "--ignore-scripts", SRT, "--prefix"])
-            .arg(&peers)
-            .run()?;
+        setup::npm(SRT, &peers)?;
     }
     if !peers.join("bin/nono").exists() {
         eprintln!("xtask: building {NONO}, which takes about ten minutes");

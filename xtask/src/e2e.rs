@@ -57,9 +57,7 @@ impl E2e {
 /// Runs `tests/tests/agent`, which starts the real Claude Code in a lab.
 fn agent(e2e: &E2e) -> Result<()> {
     setup::install(&[setup::BUILD, setup::EXAMPLE, setup::LAB])?;
-    let mut npm = std::process::Command::new("npm");
-    npm.args(["install", "--silent", "--ignore-scripts", CLAUDE_CODE, "--prefix"]);
-    npm.arg(target()?.join("tmp/agent")).run()?;
+    setup::npm(CLAUDE_CODE, &target()?.join("tmp/agent"))?;
     cargo("build --bin egresswall --bin probe").run()?;
     as_root(executable("test --no-run --test agent", "agent")?).args(&e2e.tests).run()
 }

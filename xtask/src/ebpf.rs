@@ -1,27 +1,22 @@
 //! Builds the eBPF object that the binary embeds.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+
+use crate::shell::{self, Run, root};
 
 const TARGET: &str = "bpfel-unknown-none";
-
-fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
-}
 
 /// Rebuilds `agent/ebpf/egresswall.o`, and records which sources it came from.
 pub fn build() -> Result<()> {
     let object = root().join("agent/ebpf/egresswall.o");
     fs::copy(compile(&[])?, &object)
         .with_context(|| format!("cannot write {}", object.display()))?;
-    let mut sums = Command::new("sha256sum");
-    let sums =
-        sums.args(sources()?).current_dir(root()).output().context("cannot run sha256sum")?;
-    ensure!(sums.status.success(), "sha256sum failed");
-    Ok(fs::write(object.with_file_name("sources.sha256"), sums.stdout)?)
+    let sums = Command::new("sha256sum").args(sources()?).current_dir(root()).read()?;
+    Ok(fs::write(object.with_file_name("sources.sha256"), sums)?)
 }
 
 /// Builds an object that logs each verdict, and says how to use it.
@@ -74,14 +69,11 @@ fn cargo(subcommand: &str, arguments: &[&str]) -> Result<()> {
         &format!("--remap-path-prefix={home}=~"),
         &format!("--remap-path-prefix={}=.", root().display()),
     ];
-    let status = Command::new(env!("CARGO"))
-        .args([subcommand, "--package", "agent-ebpf", "--profile", "ebpf", "--target", TARGET])
+    shell::cargo(subcommand)
+        .args(["--package", "agent-ebpf", "--profile", "ebpf", "--target", TARGET])
         .args(["-Zbuild-std=core", "--target-dir", "target/ebpf"])
         .args(arguments)
         .env("RUSTC_BOOTSTRAP", "1")
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
-        .current_dir(root())
-        .status()?;
-    ensure!(status.success(), "cargo {subcommand} failed for the eBPF programs");
-    Ok(())
+        .run()
 }

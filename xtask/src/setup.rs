@@ -128,6 +128,13 @@ fn apt_get(action: &str) -> Command {
     command
 }
 
+/// Installs a package from npm under `prefix`, and runs none of its scripts.
+pub fn npm(package: &str, prefix: &Path) -> Result<()> {
+    eprintln!("xtask: installing {package}");
+    let arguments = ["install", "--silent", "--ignore-scripts", package, "--prefix"];
+    Command::new("npm").args(arguments).arg(prefix).run()
+}
+
 /// Adds a component of the Rust toolchain, unless `sign` is already in the sysroot.
 pub fn component(name: &str, sign: &str) -> Result<()> {
     let sysroot = Command::new("rustc").args(["--print", "sysroot"]).read()?;

@@ -120,6 +120,7 @@ impl Journal {
             faults.extend(others.iter().take(SHOWN).map(|failure| failure.text.clone()));
             faults.extend((failures.len() == *count).then(|| format!("{kind} never worked")));
         }
+        faults.extend(restarts.is_empty().then(|| "there was no time for a restart".to_owned()));
         let down: Duration = restarts.iter().map(|down| down.end - down.start).sum();
         println!("\n{} restarts took {down:.1?} of {:.0?}.", restarts.len(), self.elapsed());
         if !faults.is_empty() {
