@@ -189,6 +189,7 @@ spec:
             - kubernetes
             - node
             - --node=$(NODE_NAME)
+            - --pod=$(POD_NAME)
             - --generation=$(GENERATION)
             - --namespace=egresswall
             - --exempt=kube-system
@@ -199,6 +200,7 @@ spec:
             - --metrics-port=9464
           env:
             - { name: NODE_NAME, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
+            - { name: POD_NAME, valueFrom: { fieldRef: { fieldPath: metadata.name } } }
             - { name: GENERATION, valueFrom: { fieldRef: { fieldPath: "metadata.labels['pod-template-generation']" } } }
             - { name: NODE_ADDRESS, valueFrom: { fieldRef: { fieldPath: status.hostIP } } }
           readinessProbe:

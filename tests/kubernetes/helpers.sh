@@ -79,6 +79,7 @@ engine_ready() {
     eventually ready=true get /apis/apps/v1/namespaces/egresswall/daemonsets/egresswall \
         '"ready=\(.status.observedGeneration == .metadata.generation and .status.updatedNumberScheduled == 1 and .status.numberReady == 1)"'
 }
+is_deleted() { get /api/v1/namespaces/egresswall/pods/$1 '"deleted=\(.metadata | has("deletionTimestamp"))"'; }
 engine_pid() { pgrep -f '^egresswall kubernetes node'; }
 
 explain() {

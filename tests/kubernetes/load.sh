@@ -23,14 +23,14 @@ eventually '"uid"' api POST "$PODS?dryRun=All" "$(pod_spec trial one)"
 part() {
     local token=$(kubectl -n egresswall create token egresswall-$1 --bound-object-kind Node --bound-object-name node)
     serve $1${GENERATION:-} env KUBERNETES_SERVICE_HOST=$NODE KUBERNETES_SERVICE_PORT=6443 unshare --mount sh -ec '
-        cd /run/secrets/kubernetes.io/serviceaccount; mount -t tmpfs tmpfs .; cd "$PWD"
+        mount -t tmpfs tmpfs /dev/shm; cd /run/secrets/kubernetes.io/serviceaccount; mount -t tmpfs tmpfs .; cd "$PWD"
         cp /srv/ca.crt .; printf egresswall > namespace; printf "$0" > token
         exec /srv/image/egresswall/egresswall kubernetes "$@" --namespace egresswall' "$token" "$@"
 }
 printf "search egresswall.svc.cluster.local svc.cluster.local cluster.local\nnameserver $NODE\n" > /etc/resolv.conf
 part controller
 controller=$!
-part node --node node
+part node --node node --pod first
 node=$!
 is_ready() { nsenter --mount -t $1 /srv/image/egresswall/egresswall kubernetes ready && echo is-ready; }
 eventually is-ready is_ready $node
@@ -102,10 +102,10 @@ update() {
     eventually beat cat streamed
     (until [ -e updated ]; do in_pod curl -sS -w '%{time_total} %{http_code}\n' $web || true; done > requested 2>&1) &
     local requests=$!
-    GENERATION=$1 part node --node node --generation $1
+    GENERATION=$1 part node --node node --pod next --generation $1
     node=$!
     eventually is-ready is_ready $node
-    has 'another pod' "$(is_ready $old 2>&1)"
+    is_ready $old > /dev/null
     kill $old
     touch updated; wait $requests; rm updated
     equal 204 "$(cut -d ' ' -f 2- requested | sort -u)"
@@ -123,6 +123,12 @@ update 2
 change $POLICIES/one "{\"spec\": {\"network\": {\"allow\": [\"$web\"]}}}"
 wait $retired
 eventually reset cat streamed
+# If the new engine dies before the old one is dismissed, that serves again.
+GENERATION=3 part node --node node --pod broken --generation 3
+eventually is-ready is_ready $!
+kill -9 $!
+eventually 204 in_pod curl -sS -m 5 -w '%{http_code}' $web
+eventually is-ready is_ready $node
 
 admission
 new_nodes_are_tainted

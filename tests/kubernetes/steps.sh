@@ -199,8 +199,12 @@ engine_down() {
     local set=/apis/apps/v1/namespaces/egresswall/daemonsets/egresswall
     start_traffic
     # It is killed, and its pod stays away, as in a crash loop.
-    kill -9 $(engine_pid)
     change $set '{"spec": {"template": {"spec": {"nodeSelector": {"away": "yes"}}}}}'
+    eventually deleted=true is_deleted $(engine)
+    sleep 5
+    # Until then it serves on, since another pod might come.
+    reaches two ok.example.com
+    kill -9 $(engine_pid)
     eventually count=0. count "$ENGINES"
     is_closed two
     pod waiting one
@@ -252,7 +256,7 @@ upgrade() {
         kubectl -n egresswall set image daemonset/egresswall egresswall=egresswall:next
     fi
     engine_ready
-    eventually deleted=true get /api/v1/namespaces/egresswall/pods/$old '"deleted=\(.metadata | has("deletionTimestamp"))"'
+    eventually deleted=true is_deleted $old
     reaches strict ok.example.com
     kill -0 $pid
     touch /srv/stop
@@ -273,7 +277,10 @@ deleted_policy() {
 
 uninstall() {
     if [ $DRIVER = systemd ]; then
+        # As on a node where it never became ready.
+        change /api/v1/nodes/node '{"spec": {"taints": [{"key": "egresswall.dev/not-ready", "effect": "NoSchedule"}]}}'
         helm uninstall egresswall -n egresswall --timeout 10m
+        equal null "$(get /api/v1/nodes/node .spec.taints)"
     else
         kubectl -n egresswall delete daemonset egresswall --cascade=foreground
         kubectl delete --wait=false --ignore-not-found -f "$SOURCE/deploy/kubernetes.yaml" > /dev/null

@@ -173,9 +173,11 @@ pub fn created(context: &SockContext) -> Sock {
 /// The level and name of an option that is being set.
 #[inline(always)]
 pub fn option(context: &SockoptContext) -> (i32, i32) {
-    // SAFETY: the hook may write this field. Zero has the kernel use the caller's own value, where
-    // an older one would refuse a value that is longer than a page.
-    unsafe { (&raw mut (*context.sockopt).optlen).write_volatile(0) };
+    // An older kernel would refuse a value of over a page. Zero has it use the caller's own.
+    if field!(context.sockopt, optlen) > 4096 {
+        // SAFETY: the hook may write this field.
+        unsafe { (&raw mut (*context.sockopt).optlen).write_volatile(0) };
+    }
     (field!(context.sockopt, level), field!(context.sockopt, optname))
 }
 

@@ -31,6 +31,14 @@ impl Guard {
         }
     }
 
+    /// Follows a change of policy. On nftables, every `configure` does this.
+    pub fn forget_verdicts(&self) -> io::Result<()> {
+        match self {
+            Self::Cgroup(guard) => guard.forget_verdicts(),
+            Self::Namespace(_) => Ok(()),
+        }
+    }
+
     /// Counts a socket that predates the sandbox as one of its own.
     pub fn claim(&self, socket: BorrowedFd<'_>) -> io::Result<()> {
         match self {

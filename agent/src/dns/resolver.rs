@@ -2,7 +2,6 @@
 
 use std::net::{TcpListener, UdpSocket};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use agent_common::Address;
@@ -11,7 +10,7 @@ use hickory_proto::op::{Query, ResponseCode};
 use hickory_proto::rr::rdata::PTR;
 use hickory_proto::rr::{RData, RecordType};
 use parking_lot::RwLock;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::JoinSet;
 
 use super::answer::Answer;
@@ -30,7 +29,8 @@ pub struct Resolver {
     judge: Judge,
     forwarder: RwLock<Arc<Forwarder>>,
     waiting: Arc<Semaphore>,
-    pub(super) is_closed: AtomicBool,
+    /// Each listener's task holds a receiver until it has answered all that it has read.
+    pub(super) is_closed: watch::Sender<bool>,
 }
 
 /// A query whose reply must wait: see [`Resolver::finish`].
@@ -48,7 +48,7 @@ impl Resolver {
             judge: Judge::new(gate.clone(), config),
             forwarder: Arc::new(Forwarder::new(gate.clone(), config)).into(),
             waiting: Arc::new(Semaphore::new(MAX_WAITING)),
-            is_closed: false.into(),
+            is_closed: watch::Sender::default(),
             gate,
         })
     }
@@ -80,12 +80,10 @@ impl Resolver {
         }
     }
 
-    /// Leaves further datagrams to whoever else has the listeners, and answers those that it has.
+    /// Leaves further queries to whoever else has the listeners, and answers those that it has.
     pub async fn close(&self) {
-        self.is_closed.store(true, Ordering::Relaxed);
-        while self.waiting.available_permits() < MAX_WAITING {
-            tokio::time::sleep(Duration::from_millis(2)).await;
-        }
+        self.is_closed.send_replace(true);
+        self.is_closed.closed().await;
     }
 
     /// Looks `name` up again in the family of `address`, and pins what it finds.

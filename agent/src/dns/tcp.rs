@@ -32,8 +32,13 @@ pub(super) async fn serve(
     let listener = TcpListener::from_std(listener)?;
     let listener_port = listener.local_addr()?.port();
     let mut connections = JoinSet::new();
+    let mut is_closed = resolver.is_closed.subscribe();
     loop {
-        let Ok((stream, peer)) = listener.accept().await else {
+        let accepted = tokio::select! {
+            _ = is_closed.changed() => break,
+            accepted = listener.accept() => accepted,
+        };
+        let Ok((stream, peer)) = accepted else {
             // Out of descriptors, most likely. That passes.
             sleep(ACCEPT_PAUSE).await;
             continue;
@@ -48,6 +53,8 @@ pub(super) async fn serve(
             drop(place);
         });
     }
+    connections.join_all().await;
+    Ok(())
 }
 
 async fn converse(resolver: &Resolver, mut stream: TcpStream, client: Client) -> io::Result<()> {

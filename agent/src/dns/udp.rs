@@ -5,8 +5,8 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::{array, task};
 
 use futures_util::StreamExt;
@@ -80,14 +80,13 @@ pub(super) async fn serve(resolver: Arc<Resolver>, socket: std::net::UdpSocket) 
     let resolver = &*resolver;
     // These run within this task, so they end with it and cost no hand-over between threads.
     let mut lookups = FuturesUnordered::new();
-    let is_open = || !resolver.is_closed.load(Ordering::Relaxed);
+    let (mut is_closed, mut is_open) = (resolver.is_closed.subscribe(), true);
+    let mut closing = pin!(is_closed.changed());
     loop {
         tokio::select! {
-            ready = socket.readable(), if is_open() => {
+            _ = &mut closing, if is_open => is_open = false,
+            ready = socket.readable(), if is_open => {
                 ready?;
-                if !is_open() {
-                    continue;
-                }
                 let full = answer_batch(resolver, &socket, listener_port, |peer, waiting| {
                     lookups.push(async move { (peer, resolver.finish(waiting).await) });
                 });

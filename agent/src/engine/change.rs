@@ -145,9 +145,10 @@ impl Engine {
 
 impl Sandbox {
     fn enforce(&self, current: Current) -> Result<()> {
-        // Pins first: the programs judge a flow afresh only once, when the configuration changes.
         self.names.set_policy(current.policy.clone()).context("cannot update the pins")?;
         current.configure(&self.guard, self.doors, &self.origin)?;
+        // Last, since the programs judge a flow afresh only once.
+        self.guard.forget_verdicts()?;
         *self.current.write() = current;
         Ok(())
     }

@@ -12,8 +12,9 @@ use tokio::time::{sleep, timeout};
 
 use super::{Engine, Record, Sandbox, record};
 
-/// New lookups queue for this long at most, while those under way are answered.
-const LOOKUP_WAIT: Duration = Duration::from_secs(1);
+/// New lookups queue for this long at most, while those under way are answered. It leaves time
+/// to ask upstream a second time.
+const LOOKUP_WAIT: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_millis(250);
 
 impl Engine {

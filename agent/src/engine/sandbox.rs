@@ -139,6 +139,10 @@ impl Sandbox {
             let pins = footprint.pins();
             datapath.prepare(cgroup.as_fd(), &pins)?;
             current.configure(&guard, doors, &origin)?;
+            // It may have come to this because its policy no longer compiles.
+            if current.policy.network.rule_count() == 0 {
+                guard.forget_verdicts()?;
+            }
             datapath.attach(cgroup.as_fd(), &pins)?;
             // A `run` has a seccomp filter for these.
             if let Origin::Attached(_) = origin {

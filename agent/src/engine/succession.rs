@@ -39,12 +39,7 @@ impl Engine {
     pub fn daemon(settings: Settings, vault: Box<dyn Vault>) -> Result<(Arc<Self>, Vec<Orphan>)> {
         host::cgroups()?;
         host::mount_bpffs()?;
-        let maps = Path::new(host::BPFFS).join(format!("{MAPS}{LAYOUT}"));
-        ensure!(
-            map_directories().all(|other| other == maps),
-            "another release of egresswall has left maps that this one cannot use. Start that \
-             release, or end all its sandboxes with `egresswall daemon --remove`"
-        );
+        let maps = own_maps()?;
         fs::create_dir_all(&maps).with_context(|| format!("cannot make {}", maps.display()))?;
         let engine = Self::new(
             new_id(),
@@ -58,9 +53,11 @@ impl Engine {
         Ok((engine, orphans))
     }
 
-    /// Shows that this kernel takes the programs, and leaves nothing behind.
+    /// Shows that a daemon could start here, and leaves nothing behind.
+    #[cfg(feature = "kubernetes")]
     pub fn rehearse() -> Result<()> {
         host::cgroups()?;
+        own_maps()?;
         Ok(Datapath::load(Capacity::PRIVATE, None).map(drop)?)
     }
 
@@ -158,6 +155,17 @@ impl Engine {
     pub(super) fn discard_doors(&self, id: SandboxId) {
         self.vault.iter().for_each(|vault| vault.discard(id));
     }
+}
+
+/// Where this release pins its maps, unless another has left some.
+fn own_maps() -> Result<PathBuf> {
+    let maps = Path::new(host::BPFFS).join(format!("{MAPS}{LAYOUT}"));
+    ensure!(
+        map_directories().all(|other| other == maps),
+        "another release of egresswall has left maps that this one cannot use. Start that \
+         release, or end all its sandboxes with `egresswall daemon --remove`"
+    );
+    Ok(maps)
 }
 
 fn map_directories() -> impl Iterator<Item = PathBuf> {

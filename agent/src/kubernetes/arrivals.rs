@@ -1,4 +1,4 @@
-//! The node's answers to the CNI plugin, and to its own readiness probe.
+//! The node's answers to the CNI plugin.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use kube::ResourceExt;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -16,9 +16,8 @@ use tokio::time::sleep;
 
 use super::api;
 use super::node::Node;
-use super::plugin::{Arrival, Call};
+use super::plugin::Arrival;
 use super::pod::{Pod, PodExt};
-use crate::engine::Process;
 
 /// How long a pod's start waits for the watches to catch up, and how often it looks.
 const LAG: Duration = Duration::from_secs(10);
@@ -37,14 +36,10 @@ impl Node {
     }
 
     async fn answer(self: Arc<Self>, stream: UnixStream) -> Result<()> {
-        let caller = stream.peer_cred()?.pid().unwrap_or_default().unsigned_abs();
         let (mut stream, mut line) = (BufReader::new(stream), String::new());
         stream.read_line(&mut line).await?;
-        let answer = match serde_json::from_str(&line)? {
-            Call::Ready => self.in_turn(|| self.check_ready(caller)).await,
-            Call::Add(arrival) => self.add(&arrival).await,
-        };
-        let answer = answer.map_err(|error| format!("{error:#}"));
+        let answer =
+            self.add(&serde_json::from_str(&line)?).await.map_err(|error| format!("{error:#}"));
         Ok(stream.write_all(format!("{}\n", json!(answer)).as_bytes()).await?)
     }
 
@@ -52,16 +47,6 @@ impl Node {
     async fn in_turn<T>(&self, work: impl FnOnce() -> T) -> T {
         let _turn = self.turn.lock().await;
         block_in_place(work)
-    }
-
-    fn check_ready(&self, caller: u32) -> Result<()> {
-        // During an update, the probes of both pods come to this socket.
-        let container = |pid| Process::open(pid)?.namespace("mnt");
-        ensure!(container(caller)? == container(std::process::id())?, "another pod has this node");
-        match &self.state.lock().fault {
-            Some(fault) => bail!("{fault}"),
-            None => Ok(()),
-        }
     }
 
     async fn add(&self, arrival: &Arrival) -> Result<()> {
@@ -118,8 +103,10 @@ enum Roll {
 }
 
 impl Attendance {
-    /// The runtime has this long to take up a new configuration, and the watch to show a pod.
+    /// The runtime has this long to take up a new configuration.
     pub const SETTLING: Duration = Duration::from_secs(30);
+    /// And the watch, to show a pod that has arrived.
+    const MEMORY: Duration = Duration::from_hours(1);
 
     /// Any call shows that the plugin is in the chain now.
     pub fn note(&mut self, id: &str, now: Instant) {
@@ -141,7 +128,7 @@ impl Attendance {
             absent = absent.or((roll == Roll::Awaited && pod.has_started()).then_some(pod));
             self.0.insert(pod.id().to_owned(), roll);
         }
-        old.retain(|_, roll| matches!(roll, Roll::Arrived(time) if now - *time < Self::SETTLING));
+        old.retain(|_, roll| matches!(roll, Roll::Arrived(time) if now - *time < Self::MEMORY));
         self.0.extend(old);
         match absent {
             Some(pod) => bail!(

@@ -181,10 +181,11 @@ async fn untaint(client: &Client, name: &str) -> Result<()> {
     Ok(())
 }
 
-/// Deletes the DaemonSet while its pods can still ask why they are being stopped.
+/// Deletes the DaemonSet while its pods can still ask why they are being stopped, and opens the
+/// nodes on which it never became ready.
 pub fn uninstall(installation: &Installation) -> Result<()> {
     run(async |client| {
-        let sets = Api::<DaemonSet>::namespaced(client, &installation.namespace);
+        let sets = Api::<DaemonSet>::namespaced(client.clone(), &installation.namespace);
         let start = Instant::now();
         while let Some(set) = in_time(sets.get_metadata_opt(NAME)).await? {
             if set.metadata.deletion_timestamp.is_none() {
@@ -194,6 +195,12 @@ pub fn uninstall(installation: &Installation) -> Result<()> {
                 break;
             }
             sleep(ROUND).await;
+        }
+        for node in Api::<Node>::all(client.clone()).list(&Default::default()).await? {
+            let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+            if taints.any(|taint| taint.key == TAINT) {
+                untaint(&client, &node.name_any()).await?;
+            }
         }
         Ok(())
     })

@@ -18,9 +18,10 @@ use parking_lot::Mutex;
 use rustix::net::{RecvFlags, SendFlags};
 use tokio::io::AsyncReadExt;
 
+use super::readiness::Readiness;
 use crate::control::{self, passing};
 use crate::daemon;
-use crate::engine::{Engine, Vault};
+use crate::engine::Vault;
 
 pub const SOCKET: &str = "/run/egresswall/handover.sock";
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -35,57 +36,64 @@ pub struct Inheritance {
     pub predecessor: Option<UnixStream>,
 }
 
-/// Returns once this is the node's only engine, however long that takes.
-pub fn take_over(generation: u64) -> Inheritance {
-    let mut last_cause = String::new();
+/// Returns once this is the node's only engine, however long that takes. An engine that works does
+/// not make way until `rehearse` has shown that this one can start.
+pub fn take_over(
+    generation: u64,
+    rehearse: impl Fn() -> Result<()>,
+    readiness: &Readiness,
+) -> Inheritance {
     loop {
-        let predecessor = UnixStream::connect(SOCKET).ok();
-        let listeners = predecessor.as_ref().map(|old| ask(old, generation)).transpose();
-        let cause = match (listeners, daemon::lock()) {
-            (Ok(listeners), Ok(lock)) => {
+        let is_served = UnixStream::connect(SOCKET).is_ok();
+        let inherited = is_served.then(|| rehearse().and_then(|()| ask(generation)));
+        match (inherited.transpose(), daemon::lock()) {
+            (Ok(inherited), Ok(lock)) => {
+                let (listeners, predecessor) = inherited.unzip();
                 return Inheritance { listeners: listeners.unwrap_or_default(), lock, predecessor };
             }
-            (Err(error), _) | (_, Err(error)) => format!("{error:#}"),
-        };
-        if cause != last_cause {
-            tracing::warn!("cannot take this node over yet: {cause}");
-            last_cause = cause;
+            (Err(error), _) | (_, Err(error)) => {
+                readiness.set(Err(error.context("cannot take this node over")));
+            }
         }
     }
 }
 
-fn ask(mut predecessor: &UnixStream, generation: u64) -> Result<Listeners> {
-    // An engine that works does not make way for one that cannot start.
-    Engine::rehearse()?;
+fn ask(generation: u64) -> Result<(Listeners, UnixStream)> {
+    let mut predecessor = UnixStream::connect(SOCKET)?;
     predecessor.set_read_timeout(Some(PATIENCE))?;
     predecessor.write_all(&generation.to_be_bytes())?;
     let listeners = Listeners::default();
     loop {
         let mut id = [0; 4];
-        let (length, fds) = passing::receive(predecessor, &mut id, RecvFlags::empty())
+        let (length, fds) = passing::receive(&predecessor, &mut id, RecvFlags::empty())
             .context("the engine that serves it does not answer")?;
         ensure!(length == id.len(), "an engine of a later generation serves it");
         match u32::from_be_bytes(id) {
-            0 => return Ok(listeners),
+            0 => return Ok((listeners, predecessor)),
             id => listeners.0.lock().insert(SandboxId(id), fds),
         };
     }
 }
 
-/// Listens from now on, and ends with a connection to an engine that wants to take over.
-pub fn await_successor(generation: u64) -> Result<impl Future<Output = tokio::net::UnixStream>> {
-    let listener = control::listen(SOCKET.as_ref(), 0, 0o600)?;
-    Ok(async move {
+pub struct Successors(tokio::net::UnixListener);
+
+impl Successors {
+    pub fn listen() -> Result<Self> {
+        control::listen(SOCKET.as_ref(), 0, 0o600).map(Self)
+    }
+
+    /// A connection to an engine of this generation or a later one. One that is cut off asks again.
+    pub async fn next(&self, earliest: u64) -> tokio::net::UnixStream {
         loop {
-            let Ok((mut stream, _)) = listener.accept().await else {
+            let Ok((mut stream, _)) = self.0.accept().await else {
                 tokio::time::sleep(Duration::from_secs(1)).await;
                 continue;
             };
-            if stream.read_u64().await.is_ok_and(|its| its >= generation) {
+            if stream.read_u64().await.is_ok_and(|generation| generation >= earliest) {
                 return stream;
             }
         }
-    })
+    }
 }
 
 impl Listeners {
@@ -94,7 +102,8 @@ impl Listeners {
             let successor = successor.into_std()?;
             successor.set_nonblocking(false)?;
             successor.set_write_timeout(Some(PATIENCE))?;
-            for (id, fds) in self.0.lock().iter().chain([(&SandboxId(0), &Vec::new())]) {
+            let listeners = std::mem::take(&mut *self.0.lock());
+            for (id, fds) in listeners.iter().chain([(&SandboxId(0), &Vec::new())]) {
                 let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
                 passing::send(&successor, &id.0.to_be_bytes(), &fds, SendFlags::empty())?;
             }
@@ -102,10 +111,6 @@ impl Listeners {
             tokio::net::UnixStream::from_std(successor)
         };
         hand().context("cannot hand the listeners over")
-    }
-
-    pub fn close(&self) {
-        self.0.lock().clear();
     }
 }
 

@@ -51,7 +51,12 @@ impl Installer {
     pub async fn keep_installed(self: Arc<Self>) -> Result<Infallible> {
         let NodeOptions { directories, installation, .. } = &*self.options;
         let program = std::env::current_exe()?;
-        block_in_place(|| directories.install_program(program.parent().unwrap_or(&program)))?;
+        while let Err(error) =
+            block_in_place(|| directories.install_program(program.parent().unwrap_or(&program)))
+        {
+            *self.since.lock() = Err(format!("{error:#}"));
+            tokio::time::sleep(10 * TICK).await;
+        }
         let (mut renewal, mut was_chained, mut removal) = (Instant::now(), false, None);
         loop {
             if renewal <= Instant::now() {
@@ -118,9 +123,9 @@ impl Directories {
             from.join("ld.so").exists(),
             "this is not the image that `cargo xtask image` makes"
         );
-        let install = || -> io::Result<()> {
-            let copies = self.cni_bin.join(COPIES);
-            let copy = copies.join(format!("{:08x}", crate::engine::new_id().0));
+        let copies = self.cni_bin.join(COPIES);
+        let copy = copies.join(format!("{:08x}", crate::engine::new_id().0));
+        let install = || {
             fs::create_dir_all(&copy)?;
             for entry in fs::read_dir(from)? {
                 let name = entry?.file_name();
@@ -128,11 +133,16 @@ impl Directories {
                 File::open(copy.join(name))?.sync_all()?;
             }
             let script = format!("#!{0}/ld.so {0}/{NAME}\n", copy.display());
-            replace(&self.cni_bin.join(NAME), 0o755, &script)?;
-            let mut older = fs::read_dir(copies)?.flatten().filter(|entry| entry.path() != copy);
-            older.try_for_each(|entry| fs::remove_dir_all(entry.path()))
+            replace(&self.cni_bin.join(NAME), 0o755, &script)
         };
-        install()
+        let installed = install();
+        // The older copies, or after a failure the new one.
+        for entry in fs::read_dir(&copies).into_iter().flatten().flatten() {
+            if (entry.path() == copy) != installed.is_ok() {
+                fs::remove_dir_all(entry.path()).ok();
+            }
+        }
+        installed
             .with_context(|| format!("cannot install the CNI plugin in {}", self.cni_bin.display()))
     }
 

@@ -13,6 +13,7 @@ mod node;
 mod plugin;
 mod pod;
 mod policies;
+mod readiness;
 mod reports;
 mod resolver;
 mod service;
@@ -20,7 +21,8 @@ mod service;
 mod tests;
 
 pub use controller::{control, uninstall};
-pub use plugin::{check_ready, plugin};
+pub use plugin::plugin;
+pub use readiness::check_ready;
 pub use service::{NodeOptions, serve_node};
 
 use serde::{Deserialize, Serialize};

@@ -23,6 +23,7 @@ use super::install::Installer;
 use super::plugin::{POLICIES, SOCKET, UNSELECTED};
 use super::pod::{GUARDED, Pod, PodExt};
 use super::policies::{Policies, Selection};
+use super::readiness::Readiness;
 use super::resolver::ClusterDns;
 use super::{NodeOptions, reports};
 use crate::control::{self, Administrator, Attachment, Peer, Server};
@@ -53,13 +54,26 @@ pub struct State {
     revision: Option<u64>,
     saved: Option<u64>,
     pub attendance: Attendance,
-    /// Why pods could start unguarded here.
-    pub fault: Option<String>,
     /// Every pod has been looked at once, so a missing condition means that it should have none.
     looking_since: Option<Instant>,
 }
 
 impl Node {
+    /// Checks all that can be checked while another engine serves the node.
+    pub fn rehearse(options: &NodeOptions) -> Result<()> {
+        Self::survey(options).and_then(|_| Engine::rehearse())
+    }
+
+    fn survey(options: &NodeOptions) -> Result<ClusterDns> {
+        // One that we mounted would go with this container, and the filter with it.
+        ensure!(
+            statfs("/sys/fs/bpf").is_ok_and(|found| found.filesystem_type() == BPF_FS_MAGIC),
+            "the node has no bpffs. Mount it there with `mount -t bpf bpf /sys/fs/bpf`"
+        );
+        Guards::check_leftovers()?;
+        ClusterDns::parse(&fs::read_to_string("/etc/resolv.conf")?, &options.installation.namespace)
+    }
+
     /// Starts the engine, with every sandbox that the last one left.
     pub fn start(
         options: &Arc<NodeOptions>,
@@ -67,17 +81,11 @@ impl Node {
         installer: &Arc<Installer>,
         listeners: &Listeners,
     ) -> Result<Arc<Self>> {
-        // One that we mounted would go with this container, and the filter with it.
-        ensure!(
-            statfs("/sys/fs/bpf").is_ok_and(|found| found.filesystem_type() == BPF_FS_MAGIC),
-            "the node has no bpffs. Mount it there with `mount -t bpf bpf /sys/fs/bpf`"
-        );
-        Guards::check_leftovers()?;
-        let installation = options.installation.clone();
-        let dns =
-            ClusterDns::parse(&fs::read_to_string("/etc/resolv.conf")?, &installation.namespace)?;
+        let (dns, installation) = (Self::survey(options)?, options.installation.clone());
         let settings = Settings { event_file: Some(EVENT_FILE), ..Settings::default() };
         let (engine, orphans) = Engine::daemon(settings, Box::new(listeners.clone()))?;
+        // Dropping it would take the pins out of the maps.
+        std::mem::forget(engine.clone());
         let state = State {
             guards: Guards::new(engine.clone(), orphans, installation, dns, &options.cgroup_root),
             policies: engine::restore(POLICIES.as_ref()).unwrap_or_default(),
@@ -85,7 +93,6 @@ impl Node {
             revision: None,
             saved: None,
             attendance: Attendance::default(),
-            fault: Some("it is starting".into()),
             looking_since: None,
         };
         Ok(Arc::new(Self {
@@ -99,14 +106,14 @@ impl Node {
         }))
     }
 
-    pub async fn serve(self: Arc<Self>) -> Result<Infallible> {
+    pub async fn serve(self: Arc<Self>, readiness: Arc<Readiness>) -> Result<Infallible> {
         let NodeOptions { metrics_address, metrics_port, node, .. } = &*self.options;
         let server = Server::new(self.engine.clone(), Some(self.clone()));
         let mut tasks = JoinSet::new();
         let address = metrics_address.map(|ip| SocketAddr::new(ip, *metrics_port));
         metrics::serve(address, &server, &mut tasks)?;
         tasks.spawn(server.accept(control::listen(&control::daemon_socket(), 0, 0o600)?, None));
-        tasks.spawn(self.clone().tend());
+        tasks.spawn(self.clone().tend(readiness));
         tasks.spawn(self.clone().report());
         let calls = control::listen(SOCKET.as_ref(), 0, 0o600)?;
         tracing::info!(sandboxes = self.engine.sandboxes().len(), "serving {node}");
@@ -133,16 +140,10 @@ impl Node {
         self.cluster.pods.all()
     }
 
-    async fn tend(self: Arc<Self>) {
+    async fn tend(self: Arc<Self>, readiness: Arc<Readiness>) {
         let events = reports::start_sending(self.cluster.client.clone(), self.options.node.clone());
         loop {
-            block_in_place(|| {
-                let fault = self.look(&events).err().map(|error| format!("{error:#}"));
-                if std::mem::replace(&mut self.state.lock().fault, fault.clone()) != fault {
-                    let text = fault.map_or("ready".into(), |fault| format!("not ready: {fault}"));
-                    tracing::info!("{text}");
-                }
-            });
+            readiness.set(block_in_place(|| self.look(&events)));
             sleep(TICK / 10).await;
             timeout(TICK, self.cluster.changed.notified()).await.ok();
         }

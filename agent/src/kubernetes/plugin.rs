@@ -32,15 +32,8 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// Longer than one engine takes to take over from another.
 const HANDOVER: Duration = Duration::from_secs(5);
 
-/// A call to the node's engine. The answer is a `Result<(), String>`, and each is one line.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Call {
-    Add(Arrival),
-    Ready,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// The call to the node's engine. The answer is a `Result<(), String>`, and each is one line.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Arrival {
     pub namespace: String,
     pub name: String,
@@ -94,7 +87,7 @@ fn add(config: &Value) -> Result<Value> {
 }
 
 fn admit(arrival: &Arrival) -> Result<()> {
-    let ask_engine = || call(&Call::Add(arrival.clone())).ok();
+    let ask_engine = || call(arrival).ok();
     if let Some(answer) = ask_engine() {
         return answer;
     }
@@ -164,15 +157,11 @@ fn ask_server(arrival: &Arrival) -> Result<(Vec<EgressPolicy>, Option<Pod>)> {
 }
 
 /// The inner result is the engine's answer.
-fn call(call: &Call) -> Result<Result<()>> {
+fn call(arrival: &Arrival) -> Result<Result<()>> {
     let mut stream = UnixStream::connect(SOCKET).context("the engine is not running")?;
     stream.set_read_timeout(Some(PATIENCE))?;
-    stream.write_all(format!("{}\n", json!(call)).as_bytes())?;
+    stream.write_all(format!("{}\n", json!(arrival)).as_bytes())?;
     let mut line = String::new();
     BufReader::new(stream).read_line(&mut line).context("the engine does not answer")?;
     Ok(serde_json::from_str::<Result<(), String>>(&line)?.map_err(|why| anyhow!(why)))
-}
-
-pub fn check_ready() -> Result<()> {
-    call(&Call::Ready)?
 }

@@ -1,10 +1,12 @@
 //! The life of the DaemonSet's process: it takes the node over, serves it, and then hands it on or
 //! clears it up.
 
-use std::convert::Infallible;
+use std::convert::{Infallible, identity};
 use std::fs::{self, File};
 use std::net::IpAddr;
 use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -14,18 +16,17 @@ use kube::{Api, ResourceExt};
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{JoinSet, block_in_place};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
-use super::api::{Cluster, in_time};
-use super::handover::{self, Inheritance};
+use super::api::{self, Cluster, in_time};
+use super::handover::{self, Inheritance, Successors};
 use super::install::{Directories, Installer, allow_missing};
 use super::node::Node;
 use super::pod::{GUARDED, PodExt};
+use super::readiness::Readiness;
 use super::{Installation, NAME, plugin, reports};
 use crate::{control, daemon, engine};
 
-/// How long a pod that is being deleted serves on, for the one that replaces it to start.
-const SUCCESSOR_WAIT: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_secs(10);
 /// How long the container runtime may take to notice that the plugin is out of the chain.
 const UNCHAINING: Duration = Duration::from_secs(2);
@@ -41,6 +42,10 @@ pub struct NodeOptions {
     /// This node's name
     #[arg(long)]
     pub(super) node: String,
+
+    /// This pod's name
+    #[arg(long)]
+    pod: String,
 
     /// That of this pod's template. It takes over from no engine of a later one
     #[arg(long, value_name = "NUMBER", default_value_t = 0)]
@@ -74,11 +79,12 @@ pub fn serve_node(options: NodeOptions) -> Result<Infallible> {
 }
 
 async fn live(options: Arc<NodeOptions>) -> Result<()> {
-    let cluster = Arc::new(Cluster::watch(&options.node)?);
-    let Inheritance { listeners, lock, predecessor } =
-        block_in_place(|| handover::take_over(options.generation));
+    let (cluster, readiness) = (Arc::new(Cluster::watch(&options.node)?), Readiness::serve()?);
+    let Inheritance { listeners, lock, mut predecessor } = block_in_place(|| {
+        handover::take_over(options.generation, || Node::rehearse(&options), &readiness)
+    });
     let mut terminate = signal(SignalKind::terminate())?;
-    let mut successor = Box::pin(handover::await_successor(options.generation)?);
+    let successors = Successors::listen()?;
 
     // The plugin does not wait for the engine: where that cannot start, selected pods must not.
     let installer = Arc::new(Installer::new(options.clone(), cluster.clone()));
@@ -87,69 +93,85 @@ async fn live(options: Arc<NodeOptions>) -> Result<()> {
     let node = Arc::new(OnceLock::new());
     tasks.spawn({
         let (options, cluster, node) = (options.clone(), cluster.clone(), node.clone());
-        let (listeners, may_retry) = (listeners.clone(), predecessor.is_none());
+        let (listeners, readiness) = (listeners.clone(), readiness.clone());
+        // After a failure, one that is still there serves again.
+        let may_retry = predecessor.is_none();
         async move {
             let started = loop {
                 match block_in_place(|| Node::start(&options, &cluster, &installer, &listeners)) {
-                    Err(error) if may_retry => tracing::error!("cannot guard pods: {error:#}"),
+                    Err(error) if may_retry => readiness.set(Err(error)),
                     started => break started?,
                 }
                 sleep(RETRY).await;
             };
-            node.get_or_init(|| started).clone().serve().await
+            node.get_or_init(|| started).clone().serve(readiness).await
         }
     });
 
-    let heir = tokio::select! {
-        heir = &mut successor => Some(heir),
-        _ = terminate.recv() => None,
-        Some(ended) = tasks.join_next() => match ended?? {},
-    };
-    let is_stopping = heir.is_none();
-    let has_pods = node.get().is_some_and(|node| !node.engine.sandboxes().is_empty());
-    let heir = if is_stopping && has_pods && !is_being_uninstalled(&options, &cluster).await {
-        timeout(SUCCESSOR_WAIT, &mut successor).await.ok()
-    } else {
-        heir
+    let mut is_stopping = false;
+    let heir = loop {
+        let earliest = if is_stopping { 0 } else { options.generation };
+        tokio::select! {
+            heir = successors.next(earliest) => break Some(heir),
+            Some(ended) = tasks.join_next() => match ended?? {},
+            // After a rollback the earlier pod is the one that stays, and this is its cue.
+            _ = terminate.recv() => (is_stopping, predecessor) = (true, None),
+            () = sleep(RETRY), if is_stopping => {}
+        }
+        let has_pods = node.get().is_some_and(|node| !node.engine.sandboxes().is_empty());
+        if !has_pods || !may_be_replaced(&options, &cluster).await {
+            break None;
+        }
     };
     let is_uninstall = heir.is_none() && is_being_uninstalled(&options, &cluster).await;
-    drop(successor);
+    drop(successors);
     tasks.shutdown().await;
     if let Some(node) = node.get() {
         node.retire().await;
     }
-    if is_uninstall {
-        return clear_up(&options, &cluster).await;
-    }
-    let heir = heir.map(|heir| block_in_place(|| listeners.hand_to(heir))).transpose()?;
-    listeners.close();
+    let Some(heir) = heir else {
+        tracing::info!("stopped; what is guarded stays closed");
+        return if is_uninstall { clear_up(&options, &cluster).await } else { Ok(()) };
+    };
+    let mut heir = block_in_place(|| listeners.hand_to(heir))?;
     drop(lock);
-    tracing::info!(has_successor = heir.is_some(), "retired; what is guarded stays closed");
+    // Were this pod not ready, the update would go on to other nodes whether or not the new one works.
+    readiness.set(Ok(()));
+    tracing::info!("the next engine has taken over");
 
-    // An exit before the pod is deleted has kubelet start it again, which is right only if the
-    // successor has died.
     let finish = async {
         if let Some(node) = node.get() {
             node.engine.finish_relaying().await;
         }
+        Ok(())
     };
     let dismissal = async {
-        if let Some(mut heir) = heir.filter(|_| !is_stopping) {
+        if !is_stopping {
             tokio::select! {
-                _ = terminate.recv() => {}
-                _ = heir.read_u8() => anyhow::bail!("the engine that took over has ended"),
+                _ = terminate.recv() => drop(predecessor),
+                _ = heir.read_u8() => return Err(start_again()),
             }
         }
         Ok(())
     };
-    tokio::try_join!(
-        async {
-            finish.await;
-            Ok(())
-        },
-        dismissal
-    )
-    .map(drop)
+    tokio::try_join!(finish, dismissal).map(drop)
+}
+
+/// In place, since a pod whose container exits is given up by the update. Returns only on failure.
+fn start_again() -> anyhow::Error {
+    tracing::warn!("the engine that took over has gone, so this one serves again");
+    let failure = std::env::current_exe().map_or_else(identity, |program| {
+        Command::new(program).args(std::env::args_os().skip(1)).exec()
+    });
+    anyhow::Error::new(failure).context("cannot start again")
+}
+
+/// Whether another pod may come, for which this one should serve on. If this pod is not being
+/// deleted, kubelet is waiting to start it again or to shut the node down.
+async fn may_be_replaced(options: &NodeOptions, cluster: &Cluster) -> bool {
+    let pods = api::pods(&cluster.client, &options.installation.namespace);
+    let own = in_time(pods.get(&options.pod)).await;
+    own.is_ok_and(|own| own.is_ending()) && !is_being_uninstalled(options, cluster).await
 }
 
 /// Only the API server's word counts. Whatever else stops this pod leaves the others guarded.

@@ -97,8 +97,7 @@ impl Guard {
         let audit = (policy.mode == Mode::Audit).into();
         let [doors_v4, doors_v6] = around.doors;
         let mut configs = self.maps.configs.lock();
-        let generation =
-            configs.get(&self.cgroup_id, 0).map_err(io_error)?.generation.wrapping_add(1);
+        let generation = configs.get(&self.cgroup_id, 0).map_err(io_error)?.generation;
         let config = Config {
             sandbox: self.sandbox,
             generation,
@@ -113,6 +112,14 @@ impl Guard {
         drop(configs);
         *self.tables.lock() = Some(tables);
         Ok(())
+    }
+
+    /// Has each flow of datagrams, and each connection that has yet to begin, judged afresh.
+    pub fn forget_verdicts(&self) -> io::Result<()> {
+        let mut configs = self.maps.configs.lock();
+        let mut config = configs.get(&self.cgroup_id, 0).map_err(io_error)?;
+        config.generation = config.generation.wrapping_add(1);
+        configs.insert(self.cgroup_id, config, 0).map_err(io_error)
     }
 
     /// Counts a socket that predates the sandbox as one of its own.

@@ -34,6 +34,7 @@ spec:
             - kubernetes
             - node
             - --node=$(NODE_NAME)
+            - --pod=$(POD_NAME)
             - --generation=$(GENERATION)
             {{- include "egresswall.installation" . | nindent 12 }}
             - --cni-bin={{ .Values.cni.binDirectory }}
@@ -45,6 +46,7 @@ spec:
             {{- end }}
           env:
             - { name: NODE_NAME, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
+            - { name: POD_NAME, valueFrom: { fieldRef: { fieldPath: metadata.name } } }
             - { name: GENERATION, valueFrom: { fieldRef: { fieldPath: "metadata.labels['pod-template-generation']" } } }
             - { name: NODE_ADDRESS, valueFrom: { fieldRef: { fieldPath: status.hostIP } } }
           readinessProbe:

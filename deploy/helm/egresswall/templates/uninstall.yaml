@@ -17,6 +17,19 @@ metadata: { name: egresswall-uninstall, namespace: {{ .Release.Namespace }}, ann
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: egresswall-uninstall }
 subjects: [{ kind: ServiceAccount, name: egresswall-uninstall, namespace: {{ .Release.Namespace }} }]
 ---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: { name: egresswall-uninstall, annotations: {{ $hook }} }
+rules:
+  # To remove the taint egresswall.dev/not-ready.
+  - { apiGroups: [""], resources: [nodes], verbs: [get, list, patch] }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: { name: egresswall-uninstall, annotations: {{ $hook }} }
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: egresswall-uninstall }
+subjects: [{ kind: ServiceAccount, name: egresswall-uninstall, namespace: {{ .Release.Namespace }} }]
+---
 apiVersion: batch/v1
 kind: Job
 metadata: { name: egresswall-uninstall, namespace: {{ .Release.Namespace }}, annotations: {{ $hook }} }
