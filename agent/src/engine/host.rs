@@ -1,19 +1,15 @@
 //! What the engine needs to find on this host.
 
 use std::ffi::OsStr;
-use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::{fs, io};
 
-use agent_common::Address;
 use anyhow::{Context, Result, ensure};
 use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, FsType, statfs};
-use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
-use rustix::io::Errno;
 
 pub const BPFFS: &str = "/sys/fs/bpf";
 
@@ -80,56 +76,6 @@ pub fn mount_bpffs() -> Result<()> {
         })?;
     }
     Ok(())
-}
-
-pub const NAME_FILES: [&str; 2] = ["/etc/resolv.conf", "/etc/hosts"];
-/// Above the largest block lists that people keep in a hosts file.
-const LONGEST_NAME_FILE: u64 = 64 << 20;
-
-/// Opens a path under a root directory, out of which no link can lead.
-pub(super) fn open_under(
-    root: &fs::File,
-    path: &str,
-    flags: OFlags,
-) -> rustix::io::Result<fs::File> {
-    let open =
-        || openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::IN_ROOT);
-    // The kernel gives up on `..` when anything is renamed or mounted meanwhile.
-    let mut tries = std::iter::repeat_with(open).take(100);
-    tries
-        .find(|opened| !matches!(opened, Err(Errno::AGAIN)))
-        .unwrap_or(Err(Errno::AGAIN))
-        .map(Into::into)
-}
-
-/// The `resolv.conf` and `hosts` under a root directory.
-pub fn name_files(root: &Path) -> Result<[String; 2]> {
-    let root = fs::File::open(root)?;
-    let read = |path: &str| -> io::Result<String> {
-        let mut bytes = Vec::new();
-        match open_under(&root, path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY) {
-            Ok(file) if file.metadata()?.is_file() => {
-                file.take(LONGEST_NAME_FILE).read_to_end(&mut bytes)?;
-            }
-            Ok(_) | Err(Errno::NOENT) => {}
-            Err(error) => return Err(error.into()),
-        }
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
-    };
-    let [resolv_conf, hosts] =
-        NAME_FILES.map(|path| read(path).with_context(|| format!("cannot read {path}")));
-    Ok([resolv_conf?, hosts?])
-}
-
-/// Those of the calling thread's network namespace.
-pub fn own_addresses() -> Result<Vec<Address>> {
-    let interfaces = nix::ifaddrs::getifaddrs().context("cannot list this host's addresses")?;
-    let addresses = interfaces.filter_map(|interface| {
-        let address = interface.address?;
-        let v4 = address.as_sockaddr_in().map(|address| std::net::IpAddr::from(address.ip()));
-        v4.or_else(|| Some(address.as_sockaddr_in6()?.ip().into())).map(Address::from)
-    });
-    Ok(addresses.collect())
 }
 
 /// Whether the BPF security module is on. Without it, its programs attach and never run.

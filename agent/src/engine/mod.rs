@@ -21,6 +21,7 @@ mod retirement;
 mod sandbox;
 mod status;
 mod succession;
+mod surroundings;
 mod tasks;
 mod watch;
 
@@ -36,7 +37,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use cgroup::Cgroup;
 pub use footprint::{Footprint, RUNTIME};
-pub use host::{NAME_FILES, cgroups, has_bpf_lsm, name_files};
+pub use host::{cgroups, has_bpf_lsm};
 pub use lifecycle::Launch;
 pub use namespace::{NFTABLES_ALONE, free_namespace, has_nftables_only, is_hosts_network};
 pub use process::Process;
@@ -45,6 +46,7 @@ pub use record::{Origin, Place, Record, restore, save};
 pub use sandbox::{Sandbox, check_name};
 pub use status::{State, Status};
 pub use succession::{Orphan, Vault, remove_all};
+pub use surroundings::{NAME_FILES, name_files};
 
 use self::network::Network;
 use crate::datapath::{Capacity, Datapath, Refuser, Reports};

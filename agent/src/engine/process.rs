@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use super::host;
+use super::{host, surroundings};
 
 pub struct Process {
     handle: OwnedFd,
@@ -81,7 +81,7 @@ impl Process {
 
     /// What it finds at a path, opened only to be looked at.
     pub fn find(&self, path: &str) -> Option<fs::File> {
-        host::open_under(&fs::File::open(self.path("root")).ok()?, path, OFlags::PATH).ok()
+        surroundings::open_under(&fs::File::open(self.path("root")).ok()?, path, OFlags::PATH).ok()
     }
 
     pub(super) fn move_into(&self, cgroup: &Path) -> Result<()> {

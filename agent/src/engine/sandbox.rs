@@ -16,7 +16,7 @@ use super::doors::Listeners;
 use super::flows::Uses;
 use super::names::{HostFiles, Names};
 use super::tasks::Tasks;
-use super::{Engine, Footprint, Network, Origin, Record, host, record};
+use super::{Engine, Footprint, Network, Origin, Record, host, record, surroundings};
 use crate::datapath::{DOCKER_RESOLVER, Guard, InheritedPin, Namespace, Surroundings};
 use crate::events::{EventFile, Log};
 use crate::policy::{Policy, Sources};
@@ -261,8 +261,8 @@ fn cgroup_of<'a>(origin: &'a Origin, footprint: &'a Footprint) -> &'a Path {
 pub(super) fn host_files(origin: &Origin, network: &Network) -> Result<HostFiles> {
     let [resolv_conf, hosts] = match origin {
         Origin::Attached(super::Place { files: Some(files), .. }) => files.clone(),
-        _ => host::name_files("/".as_ref())?,
+        _ => surroundings::name_files("/".as_ref())?,
     };
-    let own_addresses = network.enter(host::own_addresses)?;
+    let own_addresses = network.enter(surroundings::own_addresses)?;
     Ok(HostFiles { resolv_conf, hosts, own_addresses, namespace: network.handle.clone() })
 }

@@ -54,7 +54,6 @@ impl Engine {
     }
 
     /// Shows that a daemon could start here, and leaves nothing behind.
-    #[cfg(feature = "kubernetes")]
     pub fn rehearse() -> Result<()> {
         host::cgroups()?;
         own_maps()?;

@@ -1,8 +1,5 @@
-//! Turns the programs' reports into events and refusals, as they come, and watches the host.
+//! Turns the programs' reports into events and refusals, as they come.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -11,7 +8,7 @@ use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::explain::explain;
-use super::{Engine, Origin, Sandbox, host};
+use super::{Engine, Sandbox, surroundings};
 use crate::datapath::Reports;
 
 /// How often counts of repeats are collected.
@@ -21,7 +18,7 @@ const LONG_WORK: Duration = Duration::from_millis(2);
 pub fn spawn(engine: &Arc<Engine>) -> Result<()> {
     let ready = engine.reports.lock().as_ref().map(Reports::ready).transpose()?;
     let engine = Arc::downgrade(engine);
-    tokio::spawn(watch_host(engine.clone()));
+    tokio::spawn(surroundings::watch(engine.clone()));
     std::thread::Builder::new()
         .name("reports".into())
         .spawn(move || watch(&engine, ready.as_ref()))?;
@@ -72,38 +69,6 @@ fn run_first() {
 fn flush(sandbox: &Sandbox, all: bool) {
     sandbox.log.lose(sandbox.guard.take_lost());
     sandbox.log.flush(all);
-}
-
-/// Notices a change of this host's resolver, hosts file or addresses, as when a laptop moves.
-async fn watch_host(engine: Weak<Engine>) {
-    let look = || {
-        let stamp = |path| {
-            fs::metadata(path).map(|file| (file.ino(), file.ctime(), file.ctime_nsec())).ok()
-        };
-        (host::NAME_FILES.map(stamp), host::own_addresses().ok())
-    };
-    // The first look may come after a change that a sandbox has missed.
-    let mut seen = None;
-    loop {
-        tokio::time::sleep(TICK).await;
-        let Some(engine) = engine.upgrade() else { return };
-        let now = Some(look());
-        let has_changed = std::mem::replace(&mut seen, now) != seen;
-        // Each new pod changes its node's addresses, and nothing that the others depend on.
-        let is_due = |sandbox: &Arc<Sandbox>| {
-            let is_pod =
-                matches!(&sandbox.origin, Origin::Attached(at) if at.network_file.is_some());
-            sandbox.is_stale.swap(false, Ordering::Relaxed) || (has_changed && !is_pod)
-        };
-        for sandbox in engine.sandboxes().into_iter().filter(is_due) {
-            if let Err(error) = tokio::task::block_in_place(|| engine.refresh(&sandbox)) {
-                tracing::warn!(
-                    sandbox = sandbox.name,
-                    "cannot take in a change on the host: {error:#}"
-                );
-            }
-        }
-    }
 }
 
 impl Engine {

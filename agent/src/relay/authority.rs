@@ -1,4 +1,4 @@
-//! A sandbox's own certificate authority. Its key stays in the engine's memory.
+//! A sandbox's own certificate authority. Its key never enters the sandbox.
 
 use std::io;
 use std::path::Path;

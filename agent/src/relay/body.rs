@@ -15,7 +15,8 @@ use hyper::{Request, StatusCode, Version};
 use tokio::sync::Notify;
 use tokio::time::{Sleep, sleep, timeout};
 
-use super::origin::{One, Origins};
+use super::origin::Origins;
+use super::pool::One;
 use super::request::{clean_trailers, lists};
 use super::route::Claim;
 

@@ -15,7 +15,8 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
 use super::body::{Download, Upload};
-use super::origin::{Failure, Leg, Origins, Tunnel};
+use super::leg::{Leg, Tunnel};
+use super::origin::{Failure, Origins};
 use super::route::{Claim, LINGER};
 use super::{Attempt, Speech, Trouble, Verdict, request};
 use crate::policy::Name;

@@ -11,8 +11,8 @@ use tokio::time::sleep;
 
 use super::BUFFER;
 use super::exchange::{Conversation, Face, Upgrade};
+use super::leg::Leg;
 use super::opening::{self, Stream};
-use super::origin::Leg;
 
 pub(super) const MAX_HEAD: usize = 64 << 10;
 pub(super) const MAX_HEADERS: usize = 256;

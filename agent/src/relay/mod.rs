@@ -17,8 +17,10 @@ mod exchange;
 pub(crate) mod fuzz;
 mod gate;
 mod http;
+mod leg;
 mod opening;
 mod origin;
+mod pool;
 mod request;
 mod route;
 #[cfg(test)]
@@ -87,7 +89,7 @@ struct Relay {
     gate: Arc<dyn Gate>,
     limits: Limits,
     places: Places,
-    pool: origin::Pool,
+    pool: pool::Pool,
     clients: tls::Clients,
     is_retired: watch::Receiver<bool>,
 }
@@ -118,7 +120,7 @@ fn serve_within(
         gate,
         limits,
         places,
-        pool: origin::Pool::default(),
+        pool: pool::Pool::default(),
         clients: tls::Clients::default(),
         is_retired,
     });

@@ -13,7 +13,7 @@ use tokio::io::{
 use tokio::time::timeout;
 
 use super::exchange::Face;
-use super::origin::Leg;
+use super::leg::Leg;
 use super::{BUFFER, Speech, Verdict, http, tls};
 
 pub(super) trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}

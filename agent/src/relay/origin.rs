@@ -1,168 +1,26 @@
-//! Connections to origins: made, reused, and kept for the sandbox's next client.
+//! Sends one client's requests to the origin, on a connection that is new, its own or the pool's.
 
 use std::io;
-use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
 
 use hyper::body::{Body, Incoming};
-use hyper::client::conn::{http1, http2};
+use hyper::client::conn::http2;
 use hyper::header::HOST;
 use hyper::{Request, Response, Version};
-use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 use rustls::pki_types::ServerName;
-use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
 use super::body::Upload;
-use super::http::{MAX_HEAD, MAX_HEADERS, MAX_STREAMS};
-use super::opening::Stream;
-use super::route::{CONNECT_TIME, Route};
-use super::{Attempt, BUFFER, Speech, request};
+use super::leg::Leg;
+use super::pool::{Connection, Key, One, start_many};
+use super::request;
+use super::route::CONNECT_TIME;
 use crate::policy::Name;
 
-/// How much of one download an HTTP/2 origin may send ahead of the client.
-const DOWNLOAD_WINDOW: u32 = 1 << 20;
-/// How many idle connections are kept for a client, and how many for a sandbox.
-const MOST_IDLE: (usize, usize) = (16, 64);
-/// Shorter than most servers and address translators keep an idle connection.
-const POOL_TIME: Duration = Duration::from_secs(30);
-
-/// The way to a flow's origin: straight there, or through a proxy's tunnel.
-pub(super) struct Leg {
-    pub route: Arc<Route>,
-    tunnel: Option<Tunnel>,
-    opened: Mutex<Option<Stream>>,
-}
-
-pub(super) struct Tunnel {
-    pub target: (Box<[u8]>, u16),
-    /// The client's `CONNECT`, with its credentials, to open another like it.
-    pub request: Request<()>,
-}
-
-impl Leg {
-    pub fn direct(route: Arc<Route>) -> Self {
-        Self { route, tunnel: None, opened: Mutex::default() }
-    }
-
-    pub fn tunnel(route: Arc<Route>, tunnel: Tunnel) -> Self {
-        Self { tunnel: Some(tunnel), ..Self::direct(route) }
-    }
-
-    pub fn is_tunnel(&self) -> bool {
-        self.tunnel.is_some()
-    }
-
-    pub fn port(&self) -> u16 {
-        self.tunnel.as_ref().map_or(self.route.flow.destination.port(), |tunnel| tunnel.target.1)
-    }
-
-    pub fn attempt(&self, speech: Speech, host: &[u8]) -> Attempt {
-        let behind = self.tunnel.as_ref().map(|tunnel| tunnel.target.clone());
-        Attempt { speech, host: host.into(), behind, earned: false, request: None }
-    }
-
-    /// Leaves a stream on which nothing has been sent for the next `open`.
-    pub fn keep(&self, origin: Stream) {
-        *self.opened.lock() = Some(origin);
-    }
-
-    pub async fn open(&self) -> io::Result<Stream> {
-        if let Some(origin) = self.opened.lock().take() {
-            return Ok(origin);
-        }
-        let stream = Box::new(self.route.connect().await?);
-        let Some(tunnel) = &self.tunnel else { return Ok(stream) };
-        let mut proxy = One::start(stream, false).await?;
-        let response =
-            proxy.sender.send_request(request::copy(&tunnel.request).map(|()| Upload::default()));
-        let response = timeout(CONNECT_TIME, response).await?.map_err(io::Error::other)?;
-        if !response.status().is_success() {
-            return Err(io::Error::other(format!("the proxy answered {}", response.status())));
-        }
-        Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await.map_err(io::Error::other)?)))
-    }
-}
-
-/// An HTTP/1 connection, which ends when this is dropped.
-pub(super) struct One {
-    sender: http1::SendRequest<Upload>,
-    driver: JoinSet<()>,
-    /// The origin was offered HTTP/2.
-    declined: bool,
-}
-
-impl One {
-    async fn start(stream: Stream, declined: bool) -> io::Result<Self> {
-        let (sender, connection) = http1::Builder::new()
-            .preserve_header_case(true)
-            .allow_spaces_after_header_name_in_responses(true)
-            .allow_obsolete_multiline_headers_in_responses(true)
-            .max_headers(MAX_HEADERS)
-            .max_buf_size(BUFFER)
-            .handshake(TokioIo::new(stream))
-            .await
-            .map_err(io::Error::other)?;
-        let mut driver = JoinSet::new();
-        driver.spawn(async move {
-            // An error also reaches whoever is waiting for the response or reading its body.
-            let _ = connection.with_upgrades().await;
-        });
-        Ok(Self { sender, driver, declined })
-    }
-
-    /// Lets an upgraded connection hand its stream over.
-    pub fn release(mut self) {
-        self.driver.detach_all();
-    }
-}
-
-enum Connection {
-    One(One),
-    /// It ends when its senders and streams have.
-    Many(http2::SendRequest<Upload>),
-}
-
-impl Connection {
-    fn is_closed(&self) -> bool {
-        match self {
-            Self::One(one) => one.sender.is_closed(),
-            Self::Many(sender) => sender.is_closed(),
-        }
-    }
-}
-
-/// The name that was verified, and where.
-type Key = (Name, SocketAddr);
-
-/// Verified connections that their clients have left. One serves one client at a time, so that a
-/// client that stops reading holds up no other.
-#[derive(Default)]
-pub(super) struct Pool(Mutex<Vec<(Key, Connection, Instant)>>);
-
-impl Pool {
-    fn put(&self, key: Key, connection: Connection) {
-        let mut idle = self.0.lock();
-        if idle.len() >= MOST_IDLE.1 {
-            idle.remove(0);
-        }
-        idle.push((key, connection, Instant::now()));
-    }
-
-    fn take(&self, key: &Key, suits: impl Fn(&Connection) -> bool) -> Option<Connection> {
-        let mut idle = self.0.lock();
-        idle.retain(|(_, connection, since)| {
-            !connection.is_closed() && since.elapsed() < POOL_TIME
-        });
-        let found =
-            idle.iter().rposition(|(other, connection, _)| other == key && suits(connection))?;
-        Some(idle.remove(found).1)
-    }
-}
+/// How many idle connections are kept for a client.
+const MOST_IDLE: usize = 16;
 
 pub(super) enum Failure {
     Connect(io::Error),
@@ -245,7 +103,7 @@ impl Origins {
         let mut idle = self.idle.lock();
         if uploading {
             *self.lingering.lock() = Some(one);
-        } else if idle.len() < MOST_IDLE.0 {
+        } else if idle.len() < MOST_IDLE {
             idle.push(one);
         }
     }
@@ -336,17 +194,4 @@ impl Drop for Origins {
             self.leg.route.relay.pool.put(key.clone(), connection);
         }
     }
-}
-
-async fn start_many(stream: Stream) -> hyper::Result<Connection> {
-    let (sender, connection) = http2::Builder::new(TokioExecutor::new())
-        .initial_stream_window_size(DOWNLOAD_WINDOW)
-        // Room for every stream, so that one which is not read holds up no other.
-        .initial_connection_window_size(DOWNLOAD_WINDOW * MAX_STREAMS)
-        .max_header_list_size(2 * MAX_HEAD as u32)
-        .max_send_buf_size(BUFFER)
-        .handshake(TokioIo::new(stream))
-        .await?;
-    tokio::spawn(connection);
-    Ok(Connection::Many(sender))
 }

@@ -14,7 +14,7 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::timeout;
 
-use super::origin::Leg;
+use super::leg::Leg;
 use super::{Attempt, Flow, Relay, Speech, Verdict, opening};
 
 /// Probes find a peer that has gone without a word, so a quiet stream needs no time limit.

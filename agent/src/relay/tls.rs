@@ -9,8 +9,8 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::exchange::Face;
+use super::leg::Leg;
 use super::opening::Stream;
-use super::origin::Leg;
 use super::{Attempt, Trouble, http};
 use crate::policy::Name;
 

@@ -318,7 +318,7 @@ impl Gate for Requests {
                     "The certificate of {subject} did not verify against this host's roots: {}.",
                     crate::events::printable(cause)
                 ),
-                "If its CA is a private one, add that to the host's trust store.",
+                "If its CA is a private one, add that to the host's trust store, and start the sandbox again.",
             ),
         };
         self.record(
