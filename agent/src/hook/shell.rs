@@ -201,13 +201,16 @@ impl Reader<'_> {
             "expansion" | "arithmetic_expansion" | "subscript" => {
                 let source = self.source(node);
                 if source.contains('\'') {
-                    no_substitution(source.get(2..).unwrap_or_default())?;
+                    no_substitution(source.get(2..).unwrap_or_default(), "$<>")?;
                 }
             }
             "heredoc_body" | "heredoc_end" | "word" | "string_content" | "regex"
             | "extglob_pattern" => {
                 let parsed = children.iter().filter(|child| child.kind() != "heredoc_content");
-                self.between(node.byte_range(), parsed).try_for_each(no_substitution)?;
+                let is_quoted = kind.starts_with("heredoc") || kind == "string_content";
+                let openers = if is_quoted { "$" } else { "$<>" };
+                let mut unread = self.between(node.byte_range(), parsed);
+                unread.try_for_each(|text| no_substitution(text, openers))?;
             }
             _ => {}
         }
@@ -296,12 +299,15 @@ fn has_bare_space(word: &str) -> bool {
     word.match_indices([' ', '\t', '\n']).any(|(at, _)| !word[..at].ends_with('\\'))
 }
 
-fn no_substitution(text: &str) -> Result<()> {
+/// `openers` are the characters that start one when a `(` follows.
+fn no_substitution(text: &str, openers: &str) -> Result<()> {
     let mut characters = text.chars();
     while let Some(character) = characters.next() {
         if character == '\\' {
             characters.next();
-        } else if character == '`' || (character == '$' && characters.as_str().starts_with('(')) {
+        } else if character == '`'
+            || (openers.contains(character) && characters.as_str().starts_with('('))
+        {
             bail!(
                 "its command has a substitution in a here-document or pattern. Quote the text, as in <<'EOF'"
             );

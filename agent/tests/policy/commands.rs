@@ -83,6 +83,7 @@ fn a_command_that_might_be_a_denied_one_is_blocked() {
             "sh -c \"$X\"",
             "ls\0",
             "r` `m x",
+            "ls ${x:-$<(rm x)}",
             "echo `ls` `rm x`",
             "A='a'\\ ls rm x",
             "'ls'\\ /../rm x",

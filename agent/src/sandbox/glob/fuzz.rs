@@ -35,7 +35,9 @@ fn glob(bytes: &[u8]) {
         rest.is_ok_and(|rest| leads_into(&pattern.rest, &Vec::from_iter(rest)))
     };
     let reference = GlobBuilder::new(text).literal_separator(true).build().unwrap();
-    if (1..8).contains(&names.len()) && reference.compile_matcher().is_match(&path) {
+    // To globset, a class such as `[!a]` can stand for a slash.
+    let may_span = text.contains('[') && names.len() != text.matches('/').count();
+    if (1..8).contains(&names.len()) && !may_span && reference.compile_matcher().is_match(&path) {
         assert!(patterns.iter().any(covers), "{text} misses {path}");
     }
 }
