@@ -128,6 +128,37 @@ impl Reader<'_> {
         self.text.get(node.byte_range()).unwrap_or_default()
     }
 
+    /// Fails where the grammar parts or joins a node's children, and Bash might not.
+    fn check_joints(&self, node: Node, children: &[Node]) -> Result<()> {
+        // It takes the end of one substitution and the start of the next for an empty one.
+        let has_pair = children.iter().any(|child| child.kind() == "``");
+        ensure!(!has_pair, "its command has two backticks in a row. Use $(…)");
+        let runs_on = |pair: &[Node]| {
+            [pair[0].kind(), pair[1].kind()] == ["variable_assignment", "command_name"]
+                && pair[0].end_byte() == pair[1].start_byte()
+        };
+        ensure!(!children.windows(2).any(runs_on), "an assignment in its command needs quotes");
+        let kind = node.kind();
+        if children.is_empty() || matches!(kind, "string" | "heredoc_body") {
+            return Ok(());
+        }
+        let around = if kind == "program" { 0..self.text.len() } else { node.byte_range() };
+        for gap in self.between(around, children.iter()).filter(|gap| gap.contains('\\')) {
+            // It skips an escaped space or line end as it does a plain space.
+            let rest = gap.replace("\\\n", "");
+            let is_apart = match kind {
+                "list" | "pipeline" => true,
+                "redirected_statement" if rest.contains('\n') => false,
+                _ => !rest.is_empty(),
+            };
+            ensure!(
+                is_apart && !rest.contains('\\'),
+                "a backslash in its command may or may not join two words. Use quotes or a space"
+            );
+        }
+        Ok(())
+    }
+
     /// The pieces of `around` that none of the nodes covers.
     fn between<'n>(
         &self,
@@ -144,18 +175,7 @@ impl Reader<'_> {
     fn visit(&mut self, node: Node, children: &mut Vec<Node>) -> Result<()> {
         let kind = node.kind();
         self.plain &= PLAIN.contains(&kind);
-        // The grammar may skip an escaped space as it does a plain one. To Bash it is part of a word.
-        if !matches!(kind, "string" | "heredoc_body") && !children.is_empty() {
-            let around = if kind == "program" { 0..self.text.len() } else { node.byte_range() };
-            let mut gaps = self.between(around, children.iter());
-            ensure!(
-                !gaps.any(|gap| gap.replace("\\\n", "").contains('\\')),
-                "a backslash in its command may or may not join two words. Use quotes"
-            );
-        }
-        // It takes the end of one substitution and the start of the next for an empty one.
-        let has_pair = children.iter().any(|child| child.kind() == "``");
-        ensure!(!has_pair, "its command has two backticks in a row. Use $(…)");
+        self.check_joints(node, children)?;
         match kind {
             "command" | "declaration_command" | "unset_command" => {
                 let is_word = |child: &&Node| {
@@ -176,7 +196,7 @@ impl Reader<'_> {
                 self.continue_command(node, &self.words(&field(node, "argument"))?);
                 let start = children.iter().find(|child| child.kind() == "heredoc_start");
                 let start = start.map_or("", |start| self.source(*start));
-                let is_word = !start.contains([';', '&', '|', '<', '>', '(', ')', '`', '$']);
+                let is_word = !start.contains([';', '&', '|', '<', '>', '(', ')', '`', '$', '\n']);
                 ensure!(
                     is_word,
                     "its here-document's delimiter is not a word. Put a space after it"
@@ -193,15 +213,26 @@ impl Reader<'_> {
                         && !before[..before.len() - 1].ends_with('\\');
                 ensure!(is_apart, "a # in its command may or may not start a comment");
             }
-            "command_substitution" if self.source(node).starts_with('`') => {
-                let nested = self.source(node).contains('\\');
-                ensure!(!nested, "its command has a backslash between backticks. Use $(…)");
+            // To Bash, the next backtick ends it, even in a comment or in quotes.
+            "command_substitution" if self.source(node).ends_with('`') => {
+                let source = self.source(node);
+                let is_simple = !source.contains('\\') && source.matches('`').count() == 2;
+                ensure!(
+                    is_simple,
+                    "its command has a backslash or backtick between backticks. Use $(…)"
+                );
+            }
+            // The grammar lets a space follow the `$`, and so reads `$ $(a)` as `$$` and text.
+            "simple_expansion" if self.source(node).contains(char::is_whitespace) => {
+                let rest = self.text.get(node.end_byte()..).unwrap_or_default();
+                let is_text = !self.source(node).contains('\n') && !rest.starts_with(['(', '{']);
+                ensure!(is_text, "a lone $ in its command may or may not be text. Write \\$");
             }
             // In these, whether a single quote is one depends on what stands around them.
             "expansion" | "arithmetic_expansion" | "subscript" => {
                 let source = self.source(node);
                 if source.contains('\'') {
-                    no_substitution(source.get(2..).unwrap_or_default(), "$<>")?;
+                    no_substitution(source.get(2..).unwrap_or_default(), "$<>\"")?;
                 }
             }
             "heredoc_body" | "heredoc_end" | "word" | "string_content" | "regex"
