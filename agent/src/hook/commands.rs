@@ -107,8 +107,12 @@ fn started_by(words: &[String]) -> Result<Vec<Vec<String>>> {
     let (program, arguments) = (words[0].as_str(), &words[1..]);
     let script = |text: &str| Ok(shell::parse(text)?.commands);
     let is_option = |word: &String| word.starts_with(['-', '+']);
+    let is_assignment =
+        |word: &str| word.split_once('=').is_some_and(|(name, _)| !name.contains(['/', ' ']));
     match program {
-        _ if KEYWORDS.contains(&program) => Ok(vec![arguments.to_vec()]),
+        _ if KEYWORDS.contains(&program) => {
+            Ok(vec![arguments.iter().skip_while(|word| is_assignment(word)).cloned().collect()])
+        }
         "eval" => script(&arguments.join(" ")),
         "trap" => arguments.iter().find(|word| !is_option(word)).map_or(Ok(vec![]), |w| script(w)),
         "find" => {
@@ -145,8 +149,8 @@ fn started_by(words: &[String]) -> Result<Vec<Vec<String>>> {
             let mut operands = usize::from(matches!(program, "chroot" | "flock"));
             let (mut inner, mut after_option) = (Vec::new(), false);
             for (index, word) in arguments.iter().enumerate() {
-                let is_setting = word.starts_with(|c: char| c.is_ascii_digit())
-                    || word.split_once('=').is_some_and(|(name, _)| !name.contains(['/', ' ']));
+                let is_setting =
+                    word.starts_with(|c: char| c.is_ascii_digit()) || is_assignment(word);
                 if !is_option(word) && !is_setting {
                     ensure!(inner.len() < DEEPEST, "{program} has too many options");
                     inner.push(arguments[index..].to_vec());

@@ -13,6 +13,7 @@ fn a_denied_command_is_found_wherever_it_stands() {
             "rm -rf x",
             "bash -c -o pipefail 'rm x'",
             "time ! rm x",
+            "time if A=1 rm x; then ls; fi",
             "! if rm x; then ls; fi",
             "ls && rm x",
             "ls; git rm x",
