@@ -1,7 +1,6 @@
 //! `egresswall denials`
 
 use std::io::{self, BufWriter, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -68,7 +67,7 @@ impl Denials {
 
     /// The events to read, and whether this process is inside the sandbox that they belong to.
     fn feeds(&self) -> Result<(Vec<Feed>, bool)> {
-        let own = if let Some(path) = std::env::var_os("EGRESSWALL_EVENTS").map(PathBuf::from) {
+        let own = if let Some(path) = control::own_events() {
             let feed =
                 Feed::of_file(&path).with_context(|| format!("cannot read {}", path.display()))?;
             Some((std::env::var("EGRESSWALL_SANDBOX").unwrap_or_default(), feed))

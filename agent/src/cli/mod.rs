@@ -18,6 +18,7 @@ mod reload;
 mod report;
 mod run;
 mod runtime;
+mod self_test;
 mod status;
 mod trust;
 mod watch;

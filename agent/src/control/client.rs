@@ -4,6 +4,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use rustix::net::SendFlags;
@@ -14,15 +15,26 @@ use super::{Reply, Request, Start, Started, passing};
 use crate::engine::Footprint;
 
 pub const SOCKET_VARIABLE: &str = "EGRESSWALL_SOCKET";
+pub const EVENTS_VARIABLE: &str = "EGRESSWALL_EVENTS";
+/// How long a daemon may take to start.
+const START_WAIT: Duration = Duration::from_secs(30);
+
+fn path_in(variable: &str) -> Option<PathBuf> {
+    std::env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from)
+}
 
 pub fn daemon_socket() -> PathBuf {
-    let named = std::env::var_os(SOCKET_VARIABLE).filter(|path| !path.is_empty());
-    named.map_or_else(|| "/run/egresswall/control.sock".into(), PathBuf::from)
+    path_in(SOCKET_VARIABLE).unwrap_or_else(|| "/run/egresswall/control.sock".into())
+}
+
+/// The event file of the `run` sandbox that this process is in, if it is in one.
+pub fn own_events() -> Option<PathBuf> {
+    path_in(EVENTS_VARIABLE)
 }
 
 /// The socket through which this process's sandbox reaches its engine, if it is in one of `run`'s.
 pub(super) fn agent_socket() -> Option<PathBuf> {
-    Some(Footprint::agent_socket_beside(std::env::var_os("EGRESSWALL_EVENTS")?.as_ref()))
+    Some(Footprint::agent_socket_beside(&own_events()?))
 }
 
 /// The engine of the sandbox that this process is in, or the daemon, or else a private one.
@@ -55,7 +67,26 @@ impl Client {
     }
 
     pub fn of_daemon() -> Result<Option<Self>> {
-        Self::connect(&daemon_socket())
+        Self::connect(&daemon_socket())?.map(|client| client.greet(START_WAIT)).transpose()
+    }
+
+    /// systemd holds the socket open even for a daemon that never gets to serve it. A real request
+    /// may take any time, so the limit is on one that takes none.
+    fn greet(mut self, patience: Duration) -> Result<Self> {
+        self.set_patience(patience)?;
+        match self.ask(&Request::Sync) {
+            Err(error)
+                if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::WouldBlock) =>
+            {
+                bail!(
+                    "the daemon has not answered in {} s. `journalctl --unit egresswall` says why",
+                    patience.as_secs()
+                )
+            }
+            answer => answer?,
+        };
+        self.stream.get_ref().set_read_timeout(None)?;
+        Ok(self)
     }
 
     /// The daemon, for a command that can do nothing without it.
@@ -144,7 +175,7 @@ impl Client {
         !self.stream.buffer().is_empty()
     }
 
-    pub fn set_patience(&self, patience: std::time::Duration) -> io::Result<()> {
+    pub fn set_patience(&self, patience: Duration) -> io::Result<()> {
         self.stream.get_ref().set_read_timeout(Some(patience))
     }
 }
@@ -162,4 +193,21 @@ fn no_daemon() -> anyhow::Error {
 
 pub fn out_of_turn() -> anyhow::Error {
     anyhow!("the engine answered out of turn. If egresswall was upgraded, restart the daemon")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_socket_that_nobody_serves_is_given_up() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("control.sock");
+        let _held = std::os::unix::net::UnixListener::bind(&path).unwrap();
+
+        let client = Client::connect(&path).unwrap().unwrap();
+
+        let error = client.greet(Duration::from_millis(10)).err().unwrap();
+        assert!(error.to_string().contains("journalctl"), "{error:#}");
+    }
 }

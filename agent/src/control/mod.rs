@@ -15,12 +15,15 @@ mod run;
 mod server;
 mod wire;
 
-pub use client::{Client, SOCKET_VARIABLE, daemon_socket, engine_for_run, out_of_turn};
+pub use client::{
+    Client, EVENTS_VARIABLE, SOCKET_VARIABLE, daemon_socket, engine_for_run, out_of_turn,
+    own_events,
+};
 pub use companion::Companion;
 pub use desk::{Job, Order, Plea, Question, Ruling, Seen, Term, Topic, approve};
 pub use feed::{Feed, own_feed, sync_events};
 pub use passing::{receive_message, send_message};
 pub use peer::Peer;
-pub use private::serve_private;
+pub use private::{fork, serve_private};
 pub use protocol::{Attachment, Reply, Request, Start, Started, Target};
 pub use server::{Administrator, Server, listen};

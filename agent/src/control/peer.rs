@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::socket::{getsockopt, sockopt};
 use tokio::net::UnixStream;
 
-use crate::engine::{Engine, Process, Sandbox};
+use crate::engine::{Engine, Origin, Process, Sandbox};
 
 pub struct Peer {
     pub uid: u32,
@@ -54,6 +54,14 @@ impl Peer {
             Some(sandbox) => bail!("this cannot be done from inside the sandbox {}", sandbox.name),
             None => Ok(()),
         }
+    }
+
+    /// Whether it is the `run` that started a sandbox.
+    pub(super) fn is_run_of(&self, sandbox: &Sandbox) -> bool {
+        matches!(sandbox.origin, Origin::Run { pid, .. } if pid == self.pid)
+            && (self.uid == 0 || self.uid == sandbox.owner)
+            && sandbox.outer.as_ref().map(|outer| outer.id())
+                == self.inside.as_ref().map(|outer| outer.id())
     }
 
     /// Whether it may manage a sandbox.

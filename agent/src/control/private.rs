@@ -123,10 +123,10 @@ fn close_inherited(fd: i32) {
     }
 }
 
-/// The child's id in the parent, and none in the child.
+/// The child's id in the parent, and none in the child. The process must have one thread.
 #[allow(unsafe_code)]
-fn fork() -> Result<Option<Pid>> {
-    // SAFETY: no thread has been started yet.
+pub fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: with one thread no lock is held across the call.
     Ok(match unsafe { nix::unistd::fork() }? {
         ForkResult::Parent { child } => Some(child),
         ForkResult::Child => None,

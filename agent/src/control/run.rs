@@ -13,7 +13,7 @@ use tokio::task::block_in_place;
 
 use super::wire::Wire;
 use super::{Peer, Reply, Request, Server, Start, Started, listen};
-use crate::engine::{Launch, Origin, Process, Sandbox};
+use crate::engine::{Launch, Process, Sandbox};
 
 /// How long a `run` may take to read its policy again. One that is stopped never does.
 const RELOAD_WAIT: Duration = Duration::from_secs(5);
@@ -120,14 +120,7 @@ impl Server {
         peer: &Peer,
         id: SandboxId,
     ) -> Result<()> {
-        let is_theirs = |sandbox: &Arc<Sandbox>| {
-            matches!(sandbox.origin, Origin::Run { pid, .. } if pid == peer.pid)
-                && sandbox.owner == peer.uid
-                && sandbox.outer.as_ref().map(|outer| outer.id())
-                    == peer.inside.as_ref().map(|outer| outer.id())
-                && !self.has_run(id)
-        };
-        match self.engine.sandbox(id).filter(is_theirs) {
+        match self.engine.sandbox(id).filter(|it| peer.is_run_of(it) && !self.has_run(id)) {
             Some(sandbox) => self.accompany(wire, sandbox).await,
             None => wire.send(&Reply::Done(Vec::new())).await,
         }

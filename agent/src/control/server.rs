@@ -193,6 +193,8 @@ impl Server {
                 Request::Employ { id, program } => {
                     self.employ(id, program, &peer, wire.descriptor.take())
                 }
+                // A greeting, which must not queue behind work.
+                Request::Sync if peer.inside.is_none() => Ok(Reply::Done(Vec::new())),
                 Request::Reload => self.reload_for(&peer).await.map(Reply::Done),
                 request => self.work(|| self.answer(request, &peer, &mut tail)).await,
             };

@@ -3,19 +3,21 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::bypass::Inspection;
 use super::place::{self, Belief};
-use super::target::{self, NotRunning, Unit};
+use super::target::{self, Found, Lookup, NotRunning};
+use super::unit::{self, Unit};
 use crate::control::{Attachment, Peer, Target};
 use crate::engine::{Cgroup, Engine, Footprint, Origin, Place, Process, Sandbox, State, Status};
 use crate::policy::{Policy, Sources};
 
-/// How often systemd or Docker is asked for a target that is not running.
+/// How often a target that is not running is looked for elsewhere.
 const LOOKUP_GAP: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, Deserialize)]
@@ -40,6 +42,11 @@ pub struct Entry {
     pub failure: Option<String>,
     #[serde(skip)]
     looked_up: Option<Instant>,
+    #[serde(skip)]
+    lookup: Option<Lookup>,
+    /// The settings that it runs with, if it is a unit and they are known.
+    #[serde(skip)]
+    unit: Option<Unit>,
 }
 
 impl Entry {
@@ -56,6 +63,8 @@ impl Entry {
             replaces,
             failure,
             looked_up,
+            lookup: None,
+            unit: None,
         }
     }
 
@@ -89,12 +98,11 @@ impl Entry {
     pub fn guard_as_asked(
         &mut self,
         engine: &Engine,
-        cgroup: &Path,
+        Found { cgroup, unit }: Found,
         peer: &Peer,
     ) -> Result<Vec<String>> {
-        let caller = peer.pid;
+        let (cgroup, caller) = (cgroup.as_path(), peer.pid);
         let target = &self.attachment.target;
-        let unit = if let Target::Unit(unit) = target { Some(Unit::show(unit)?) } else { None };
         let is_starting = Cgroup(cgroup).processes().any(|process| process.pid == caller);
         let findings = self.inspect(cgroup, unit.as_ref(), Some(caller).filter(|_| is_starting));
         if !findings.is_empty() {
@@ -127,6 +135,7 @@ impl Entry {
                 bail!("it could get round the firewall: {finding}");
             }
         }
+        self.unit = unit;
         // Nothing but the caller has run in it.
         self.had_gap &= !Cgroup(cgroup).processes().all(|process| process.pid == caller);
         let state = if self.live_place().is_some() {
@@ -144,9 +153,10 @@ impl Entry {
     }
 
     /// Follows the target as it stops, starts and moves. Returns whether anything has changed.
-    pub fn tend(&mut self, engine: &Engine, is_first_look: bool) -> bool {
+    /// A first look waits for systemd or Docker, until the time that is given.
+    pub fn tend(&mut self, engine: &Engine, first_look: Option<Instant>) -> bool {
         let before = self.sandbox.as_ref().map(|sandbox| sandbox.id());
-        let failure = self.follow(engine, is_first_look).err().map(|error| format!("{error:#}"));
+        let failure = self.follow(engine, first_look).err().map(|error| format!("{error:#}"));
         if let Some(failure) = failure.as_ref().filter(|_| failure != self.failure) {
             tracing::warn!(sandbox = self.attachment.name, "{}: {failure}", self.attachment.target);
         }
@@ -156,26 +166,65 @@ impl Entry {
         before != self.sandbox.as_ref().map(|sandbox| sandbox.id())
     }
 
-    fn follow(&mut self, engine: &Engine, is_first_look: bool) -> Result<()> {
+    /// Whether its cgroup is not where it was last found.
+    fn is_lost(&self) -> bool {
+        self.cgroup.as_ref().is_none_or(|cgroup| Cgroup(cgroup).id().is_none())
+    }
+
+    /// Looks for it, or for a running unit's settings, if that is due.
+    pub fn start_lookup(&mut self) {
+        if self.lookup.is_some() || self.looked_up.is_some_and(|time| time.elapsed() < LOOKUP_GAP) {
+            return;
+        }
+        let ask = || Some(target::find_later(self.attachment.target.clone()));
+        match (&self.attachment.target, &self.cgroup) {
+            (_, None) => self.lookup = ask(),
+            (Target::Container(_), _) if self.is_lost() => self.lookup = ask(),
+            (Target::Unit(_), Some(old)) if self.is_lost() => {
+                self.cgroup = unit::moved_from(old).or(self.cgroup.clone());
+            }
+            (Target::Unit(_), _) if self.unit.is_none() => self.lookup = ask(),
+            _ => return,
+        }
+        self.looked_up = Some(Instant::now());
+    }
+
+    fn finish_lookup(&mut self, deadline: Option<Instant>) -> Result<()> {
+        let Some(lookup) = &self.lookup else { return Ok(()) };
+        let wait = deadline.map(|time| time.saturating_duration_since(Instant::now()));
+        let found = match lookup.recv_timeout(wait.unwrap_or_default()) {
+            Ok(found) => found,
+            Err(RecvTimeoutError::Timeout) if wait.is_none() => return Ok(()),
+            Err(RecvTimeoutError::Timeout) => {
+                bail!("systemd or Docker has not yet said where it is")
+            }
+            Err(RecvTimeoutError::Disconnected) => Err(anyhow!("cannot start a thread")),
+        };
+        (self.lookup, self.failure) = (None, None);
+        match found {
+            Ok(found) if self.is_lost() => {
+                (self.cgroup, self.unit) = (Some(found.cgroup), found.unit)
+            }
+            Ok(found) => self.unit = found.unit,
+            Err(error) if error.is::<NotRunning>() || !self.is_lost() => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    fn follow(&mut self, engine: &Engine, first_look: Option<Instant>) -> Result<()> {
+        self.start_lookup();
+        let looked = self.finish_lookup(first_look);
         if let Some(place) = self.live_place() {
             return self.guard(engine, &place.cgroup.clone(), false);
         }
-        self.release(engine)?;
-        let exists = |cgroup: &PathBuf| Cgroup(cgroup).id().is_some();
-        let may_have_moved =
-            self.cgroup.is_none() || matches!(self.attachment.target, Target::Container(_));
-        if !self.cgroup.as_ref().is_some_and(exists)
-            && may_have_moved
-            && self.looked_up.is_none_or(|time| time.elapsed() >= LOOKUP_GAP)
-        {
-            self.looked_up = Some(Instant::now());
-            self.failure = None;
-            match target::cgroup(&self.attachment.target) {
-                Err(error) if error.is::<NotRunning>() => {}
-                found => self.cgroup = Some(found?),
-            }
+        self.release(engine).and(looked)?;
+        let is_first_look = first_look.is_some();
+        // It may start with other settings.
+        if !is_first_look || self.is_lost() {
+            self.unit = None;
         }
-        let Some(cgroup) = self.cgroup.clone().filter(|cgroup| exists(cgroup) && !self.is_brief())
+        let Some(cgroup) = self.cgroup.clone().filter(|_| !self.is_lost() && !self.is_brief())
         else {
             return Ok(());
         };
@@ -263,10 +312,12 @@ impl Entry {
         inspection.findings
     }
 
-    pub fn status(&self) -> Status {
+    /// `unread` says why its policy could not be read.
+    pub fn status(&self, unread: Option<&String>) -> Status {
         let mut status = match (&self.sandbox, self.live_place()) {
             (Some(sandbox), Some(place)) => {
-                let mut notes = Vec::from_iter(self.inspect(&place.cgroup, None, None));
+                let mut notes =
+                    Vec::from_iter(self.inspect(&place.cgroup, self.unit.as_ref(), None));
                 notes.extend(
                     sandbox.foreign_socket().unwrap_or_else(|error| Some(format!("{error:#}"))),
                 );
@@ -290,6 +341,10 @@ impl Entry {
         if self.had_gap && status.state == State::Guarded {
             status.state = State::Late;
             status.notes.push(GAP.to_owned());
+        }
+        if let Some(error) = unread {
+            status.state = if status.state.is_healthy() { State::Closed } else { status.state };
+            status.notes.push(format!("it is allowed nothing until a reload: {error}"));
         }
         status.notes.extend(self.failure.clone());
         Status { target: self.attachment.target.to_string(), ..status }

@@ -6,14 +6,15 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use nix::unistd::{Group, User};
+use rustix::fs::{StatVfsMountFlags, fstatvfs};
 
 use super::config::changeable_by;
-use super::target::Unit;
-use crate::engine::{Cgroup, Process, cgroups};
+use super::unit::Unit;
+use crate::engine::{Cgroup, HostMount, Process, cgroups};
 use crate::policy::printable_path;
 
 /// Each with its bit.
-pub const CAPABILITIES: [(&str, u32); 7] = [
+const CAPABILITIES: [(&str, u32); 7] = [
     ("NET_ADMIN", 12),
     ("NET_RAW", 13),
     ("SYS_MODULE", 16),
@@ -22,22 +23,69 @@ pub const CAPABILITIES: [(&str, u32); 7] = [
     ("SYS_ADMIN", 21),
     ("BPF", 39),
 ];
+/// Those that get past a file's owner or mode.
+const AS_ROOT: [(&str, u32); 5] =
+    [("CHOWN", 0), ("DAC_OVERRIDE", 1), ("FOWNER", 3), ("SETGID", 6), ("SETUID", 7)];
+/// A mount goes when what it covers is removed, as a socket or a service's own directory is at each
+/// restart. These stay.
+const LASTING: [&str; 5] =
+    ["/run", "/run/dbus", "/run/systemd", "/run/systemd/resolve", "/run/user"];
 const RESOLVED: &str = "/run/systemd/resolve/io.systemd.Resolve";
 const BUS: &str = "/run/dbus/system_bus_socket";
 /// Services that would start a program, or look up a name, for the workload.
-const SOCKETS: [&str; 11] = [
+const SOCKETS: [&str; 10] = [
     "/run/docker.sock",
     "/var/run/docker.sock",
     "/run/containerd/containerd.sock",
+    "/run/docker/containerd/containerd.sock",
     "/run/podman/podman.sock",
     "/run/crio/crio.sock",
     "/run/systemd/private",
     "/run/nscd/socket",
-    "/run/user/UID/bus",
-    "/run/user/UID/systemd/private",
     RESOLVED,
     BUS,
 ];
+/// The same, in a user's directory under `/run/user`.
+const USER_SOCKETS: [&str; 4] = ["bus", "systemd/private", "docker.sock", "podman/podman.sock"];
+
+/// The sockets of the system and of one user, or of every user.
+fn sockets(user: Option<u32>) -> Vec<PathBuf> {
+    let users = Path::new("/run/user");
+    let users: Vec<_> = match user {
+        Some(uid) => vec![users.join(uid.to_string())],
+        None => fs::read_dir(users).into_iter().flatten().flatten().map(|it| it.path()).collect(),
+    };
+    let of_users = users.iter().flat_map(|user| USER_SOCKETS.map(|name| user.join(name)));
+    SOCKETS.iter().map(PathBuf::from).chain(of_users).collect()
+}
+
+/// One of the host's sockets, as a mount table would name it.
+struct Source {
+    path: PathBuf,
+    device: String,
+    /// Its path within its file system.
+    within: PathBuf,
+}
+
+impl Source {
+    fn all() -> Vec<Self> {
+        let paths: Vec<_> = sockets(None).iter().flat_map(fs::canonicalize).collect();
+        let mounts = HostMount::all().unwrap_or_default();
+        let source = |path: PathBuf| {
+            let mount = HostMount::of(&path, &mounts)?;
+            let within = mount.root.join(path.strip_prefix(&mount.at).ok()?);
+            Some(Self { path, device: mount.device.clone(), within })
+        };
+        paths.into_iter().filter_map(source).collect()
+    }
+
+    /// Where a mount shows it, if that is under another name.
+    fn through(&self, mount: &HostMount) -> Option<PathBuf> {
+        let below = self.within.strip_prefix(&mount.root).ok()?;
+        let at: PathBuf = mount.at.iter().chain(below).collect();
+        (mount.device == self.device && at != self.path).then_some(at)
+    }
+}
 
 /// What a process may do, or a unit's processes will.
 struct Powers<'a> {
@@ -47,9 +95,11 @@ struct Powers<'a> {
     capabilities: u64,
     can_write_cgroups: bool,
     /// What it finds at a path.
-    look: &'a dyn Fn(&str) -> Option<Metadata>,
+    look: &'a dyn Fn(&Path) -> Option<Metadata>,
+    /// Whether it has this file of the host's, and not read-only.
+    shares: &'a dyn Fn(&Path) -> bool,
     /// Where it has been given a socket under another name.
-    mounted: Vec<String>,
+    mounted: Vec<PathBuf>,
     /// It may be any user but root.
     is_anyone: bool,
 }
@@ -64,41 +114,40 @@ pub struct Inspection<'a> {
 impl Inspection<'_> {
     /// Looks at the processes in the cgroup, but for those of our own making.
     pub fn processes(&mut self, ours: impl Fn(&Process) -> bool) {
-        let mut first_users = None;
+        let (mut first_users, sources) = (None, Source::all());
         for process in Cgroup(self.cgroup).processes().filter(|process| !ours(process)) {
             // Capabilities in a user namespace of its own making, as a browser has, reach nothing.
             let users = process.namespace("user").ok();
             let counts = *first_users.get_or_insert(users) == users;
-            self.process(&process, counts);
+            self.process(&process, counts, &sources);
         }
     }
 
-    fn process(&mut self, process: &Process, capabilities_count: bool) {
+    fn process(&mut self, process: &Process, capabilities_count: bool, sources: &[Source]) {
         let set = |name| u64::from_str_radix(process.field(name), 16).unwrap_or(u64::MAX);
         let uid = *process.uids.iter().min().unwrap_or(&0);
         let can_gain = process.field("NoNewPrivs:") != "1";
         let capabilities = set("CapPrm:") | if can_gain { set("CapBnd:") } else { 0 };
         // One that has ended has no mounts.
-        let Ok(mounts) = fs::read(process.path("mountinfo")) else { return };
-        let mounts = String::from_utf8_lossy(&mounts);
-        let mounts: Vec<Vec<_>> = mounts.lines().map(|line| line.split(' ').collect()).collect();
-        let can_write_cgroups = mounts.iter().any(|mount| {
-            matches!(mount[..], [_, _, _, _, _, options, .., "cgroup2", _, _] if options.starts_with("rw"))
-        });
-        let is_known = |source: &str| {
-            SOCKETS
-                .iter()
-                .any(|socket| socket.strip_prefix("/run").is_some_and(|end| source.ends_with(end)))
-        };
+        let Ok(mounts) = HostMount::read(&process.path("mountinfo")) else { return };
+        let can_write_cgroups = mounts.iter().any(|it| it.kind == "cgroup2" && it.is_writable);
         let mounted =
-            mounts.iter().filter(|mount| mount.get(3).is_some_and(|source| is_known(source)));
+            mounts.iter().flat_map(|mount| sources.iter().filter_map(|it| it.through(mount)));
+        let find = |path: &Path| process.find(path.to_str()?);
+        let shares = |path: &Path| {
+            let file = find(path)?;
+            let (its, ours) = (file.metadata().ok()?, fs::metadata(path).ok()?);
+            let is_read_only = fstatvfs(&file).ok()?.f_flag.contains(StatVfsMountFlags::RDONLY);
+            Some((its.dev(), its.ino()) == (ours.dev(), ours.ino()) && !is_read_only)
+        };
         self.judge(&Powers {
             uid,
             groups: process.groups(),
             capabilities: if capabilities_count { capabilities } else { 0 },
             can_write_cgroups,
-            look: &|path| process.find(path)?.metadata().ok(),
-            mounted: mounted.filter_map(|mount| Some((*mount.get(4)?).to_owned())).collect(),
+            look: &|path| find(path)?.metadata().ok(),
+            shares: &|path| shares(path) == Some(true),
+            mounted: mounted.collect(),
             is_anyone: false,
         });
     }
@@ -108,10 +157,20 @@ impl Inspection<'_> {
         if !unit.get("Id").ends_with(".service") {
             return;
         }
-        let words =
-            |key| unit.get(key).split_whitespace().map(|word| word.trim_start_matches(['-', '+']));
+        let words = |key| unit.words(key);
         if words("TriggeredBy").any(|trigger| trigger.ends_with(".socket")) {
             self.add("systemd hands it a socket, which no filter on its cgroup sees. Let it listen by itself");
+        }
+        if !matches!(unit.get("FileDescriptorStoreMax"), "" | "0") {
+            self.add("systemd would hand it sockets from an earlier start, which no filter on its cgroup sees. Take `FileDescriptorStoreMax=` out");
+        }
+        if !unit.get("PAMName").is_empty() {
+            self.add("PAM would move it to a session's cgroup. Take `PAMName=` out");
+        }
+        if unit.starts_as_root() {
+            self.add(
+                "its `ExecStart=` runs as root, whatever `User=` says. Take the `+` or `!` off",
+            );
         }
         let user = match (unit.get("User"), unit.get("User").parse::<u32>()) {
             ("", _) if unit.get("DynamicUser") != "yes" => User::from_uid(0.into()),
@@ -132,16 +191,29 @@ impl Inspection<'_> {
             let has = |name: &str| {
                 words(key).any(|word| word.strip_prefix("cap_") == Some(&name.to_lowercase()))
             };
-            CAPABILITIES.iter().filter(|(name, _)| has(name)).map(|(_, bit)| 1 << bit).sum()
+            let known = CAPABILITIES.iter().chain(&AS_ROOT);
+            known.filter(|(name, _)| has(name)).map(|(_, bit)| 1 << bit).sum()
         };
         let can_gain = uid == 0 || unit.get("NoNewPrivileges") != "yes";
-        let hidden: Vec<_> =
-            words("InaccessiblePaths").chain(words("TemporaryFileSystem")).collect();
-        let is_hidden = |path: &str| {
-            let real = fs::canonicalize(path).unwrap_or(path.into());
-            hidden.iter().any(|hidden| real.starts_with(hidden.split(':').next().unwrap_or(hidden)))
-                || (real.starts_with("/run/user")
-                    && !matches!(unit.get("ProtectHome"), "no" | "read-only"))
+        let real = |path: &Path| fs::canonicalize(path).unwrap_or(path.into());
+        let mut masks: Vec<_> = (words("InaccessiblePaths").chain(words("TemporaryFileSystem")))
+            .map(|mask| real(mask.as_ref()))
+            .filter(|mask| LASTING.iter().any(|lasting| mask == Path::new(lasting)))
+            .collect();
+        masks
+            .extend(matches!(unit.get("ProtectHome"), "yes" | "tmpfs").then(|| "/run/user".into()));
+        let is_in = |path: &Path, key| words(key).any(|tree| path.starts_with(real(tree.as_ref())));
+        let is_hidden = |path: &Path| {
+            let path = real(path);
+            masks.iter().any(|mask| path.starts_with(mask))
+                && !is_in(&path, "BindPaths")
+                && !is_in(&path, "BindReadOnlyPaths")
+        };
+        let is_protected = |path: &Path| {
+            let level = unit.get("ProtectSystem");
+            (level == "strict" || level == "full" && path.starts_with("/etc"))
+                && !is_in(path, "ReadWritePaths")
+                && !is_in(path, "BindPaths")
         };
         self.judge(&Powers {
             uid,
@@ -152,6 +224,7 @@ impl Inspection<'_> {
                 | if can_gain { set("CapabilityBoundingSet") } else { 0 },
             can_write_cgroups: unit.get("ProtectControlGroups") == "no",
             look: &|path| fs::metadata(path).ok().filter(|_| !is_hidden(path)),
+            shares: &|path| !is_protected(path),
             mounted: Vec::new(),
             is_anyone: false,
         });
@@ -166,6 +239,7 @@ impl Inspection<'_> {
             capabilities: 0,
             can_write_cgroups: false,
             look: &|path| fs::metadata(path).ok(),
+            shares: &|_| true,
             mounted: Vec::new(),
             is_anyone: true,
         });
@@ -182,17 +256,20 @@ impl Inspection<'_> {
             ));
         }
 
+        let is_root =
+            powers.uid == 0 || AS_ROOT.iter().any(|(_, bit)| powers.capabilities >> bit & 1 != 0);
         let can_write = |found: &Metadata| {
-            powers.uid == 0 && found.mode() & 0o222 != 0
+            is_root && found.mode() & 0o222 != 0
                 || found.mode() & 0o002 != 0
                 || found.uid() == powers.uid && found.mode() & 0o200 != 0
                 || powers.groups.contains(&found.gid()) && found.mode() & 0o020 != 0
         };
-        let known = SOCKETS.map(|path| path.replace("UID", &powers.uid.to_string()));
+        let known = sockets(Some(powers.uid).filter(|_| !is_root));
         let mut seen = BTreeSet::new();
         for path in known.iter().chain(&powers.mounted) {
             // An ordinary user can have nothing started through the bus, but can reach resolved.
-            let matters = path != BUS || powers.uid == 0 || Path::new(RESOLVED).exists();
+            let matters =
+                !path.ends_with("system_bus_socket") || is_root || Path::new(RESOLVED).exists();
             if let Some(found) = (powers.look)(path)
                 && matters
                 && found.file_type().is_socket()
@@ -201,8 +278,8 @@ impl Inspection<'_> {
             {
                 self.add(format!(
                     "it can reach {}, whose service would act for it. Hide that: \
-                     `InaccessiblePaths=` in a unit, no such `--volume` in Docker",
-                    printable_path(path.as_ref())
+                     `TemporaryFileSystem=/run` and `BindReadOnlyPaths=/run/egresswall` in a unit, no such `--volume` in Docker",
+                    printable_path(path)
                 ));
             }
         }
@@ -223,6 +300,13 @@ impl Inspection<'_> {
         }
 
         let is_theirs = |uid| uid != 0 && (uid == powers.uid || powers.is_anyone);
+        if let Some(path) = self.policy_files.iter().find(|file| is_root && (powers.shares)(file)) {
+            self.add(format!(
+                "it is root, or can act as root, and so can change its own policy in {}. Use \
+                 `ProtectSystem=full` in a unit, and a read-only `--volume` in Docker",
+                printable_path(path)
+            ));
+        }
         if let Some(path) = self.policy_files.iter().find_map(|file| changeable_by(file, is_theirs))
         {
             self.add(format!(

@@ -1,5 +1,6 @@
 //! The daemon's configuration file, and the policies that it names.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, Read};
 use std::net::SocketAddr;
@@ -39,12 +40,18 @@ struct Declared {
     container: Option<String>,
 }
 
-/// The configuration with all its policies, read together and known to be valid.
+/// The configuration with all its policies, read together. Each is valid, or allows nothing.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Loaded {
     pub config: Config,
     pub host_policy: Option<Sources>,
     pub declared: Vec<(Attachment, Sources)>,
+    /// Why a policy allows nothing, by the name of its attachment.
+    #[serde(default)]
+    pub unread: BTreeMap<String, String>,
+    /// The same for the host policy.
+    #[serde(default)]
+    unread_host_policy: Option<String>,
 }
 
 impl Config {
@@ -75,6 +82,10 @@ impl Config {
         self.socket.clone().unwrap_or_else(daemon_socket)
     }
 
+    fn log_directory(&self) -> PathBuf {
+        self.log_directory.clone().unwrap_or(USUAL_LOGS.into())
+    }
+
     /// Refuses a change that a running daemon cannot make.
     pub fn check_change(&self, new: &Self) -> Result<()> {
         let fixed = |config: &Self| (config.socket(), config.metrics, config.log_directory.clone());
@@ -88,8 +99,22 @@ impl Config {
 
 impl Loaded {
     pub fn read(path: Option<&Path>) -> Result<Self> {
+        let loaded = Self::read_or_close(path)?;
+        match loaded.unread_host_policy.iter().chain(loaded.unread.values()).next() {
+            Some(error) => bail!("{error}"),
+            None => Ok(loaded),
+        }
+    }
+
+    /// For a daemon with nothing to fall back on. If it gave up, every target would run unguarded.
+    pub fn read_or_close(path: Option<&Path>) -> Result<Self> {
         let config = Config::read(path.unwrap_or(USUAL_PATH.as_ref()), path.is_none())?;
-        let host_policy = config.host_policy.as_deref().map(read_host_policy).transpose()?;
+        let (mut unread, mut unread_host_policy) = (BTreeMap::new(), None);
+        let host_policy = config.host_policy.as_deref().map(|path| {
+            read_host_policy(path)
+                .inspect_err(|error| unread_host_policy = Some(format!("{error:#}")))
+                .unwrap_or_default()
+        });
         let mut declared: Vec<(Attachment, Sources)> = Vec::new();
         for entry in config.attach.iter().cloned() {
             let target = match (entry.cgroup, entry.unit, entry.container) {
@@ -102,17 +127,39 @@ impl Loaded {
             check_name(&name)?;
             let is_new = declared.iter().all(|(other, _)| other.name != name);
             ensure!(is_new, "two [[attach]] tables are named {name}. Give one another `name`");
-            let sources = read_policy(&entry.policy)?;
+            let sources = read_policy(&entry.policy)
+                .inspect_err(|error| drop(unread.insert(name.clone(), format!("{error:#}"))))
+                .unwrap_or_default();
             declared.push((Attachment { name, policy: entry.policy, target }, sources));
         }
-        Ok(Self { config, host_policy, declared })
+        Ok(Self { config, host_policy, declared, unread, unread_host_policy })
+    }
+
+    /// Each key that does not do what it says, and why.
+    pub fn faults(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let logs = self.config.log_directory();
+        let nearest = logs.ancestors().find(|path| path.exists()).unwrap_or(&logs);
+        let is_read_only = rustix::fs::access(nearest, rustix::fs::Access::WRITE_OK)
+            == Err(rustix::io::Errno::ROFS);
+        let logs = is_read_only.then(|| {
+            let logs = printable_path(&logs);
+            format!(
+                "{logs} is read-only to the daemon, so no events are kept. Choose another, or add \
+                 ReadWritePaths={logs} with `systemctl edit egresswall`"
+            )
+        });
+        let host = self.unread_host_policy.as_ref();
+        let host =
+            host.map(|error| format!("every `run` is allowed nothing until a reload: {error}"));
+        let faults = [("host_policy", host), ("log_directory", logs)].into_iter();
+        faults.filter_map(|(key, fault)| Some((key, fault?)))
     }
 
     pub fn settings(&self) -> Result<Settings> {
         Ok(Settings {
             ceiling: self.host_policy.as_ref().map(Policy::compile).transpose()?.map(Into::into),
             quotas: self.config.quotas,
-            archive: Some(self.config.log_directory.clone().unwrap_or(USUAL_LOGS.into())),
+            archive: Some(self.config.log_directory()),
             event_file: None,
         })
     }

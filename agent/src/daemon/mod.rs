@@ -7,11 +7,13 @@ pub(crate) mod metrics;
 mod namespace;
 mod oci;
 mod place;
+mod saved;
 mod state;
 mod systemd;
 mod target;
 #[cfg(test)]
 mod tests;
+mod unit;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -27,6 +29,7 @@ pub use oci::prepare as prepare_container;
 pub use target::default_name;
 
 use self::config::Loaded;
+use self::saved::Saved;
 use self::state::Daemon;
 use self::systemd::Store;
 use crate::control::Server;
@@ -52,14 +55,18 @@ pub fn serve(config: Option<PathBuf>) -> Result<std::convert::Infallible> {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
 
-        let saved = state::Saved::restore()?;
+        let saved = Saved::restore()?;
         let loaded = match (Loaded::read(config.as_deref()), &saved) {
             (Ok(loaded), _) => loaded,
             (Err(error), Some(saved)) => {
                 tracing::error!("the last good configuration stays in force: {error:#}");
                 saved.loaded.clone()
             }
-            (Err(error), None) => return Err(error),
+            (Err(error), None) => {
+                let loaded = Loaded::read_or_close(config.as_deref())?;
+                tracing::error!("a policy that cannot be read allows nothing: {error:#}");
+                loaded
+            }
         };
         let socket = loaded.config.socket();
         let listener = store.control_socket(&socket)?;
@@ -104,8 +111,11 @@ pub fn serve(config: Option<PathBuf>) -> Result<std::convert::Infallible> {
         systemd::notify(NotifyState::Stopping);
         daemon.freeze();
         if engine.sandboxes().is_empty() && daemon.has_nothing_to_hand_over() {
-            remove_files()?;
-            if !store.is_in_use() {
+            if store.is_in_use() || daemon.has_policies() {
+                // The last good configuration stays, for the next daemon.
+                engine::remove_all()?;
+            } else {
+                remove_files()?;
                 fs::remove_file(&socket).ok();
                 fs::remove_dir(RUNTIME).ok();
             }
@@ -152,7 +162,7 @@ async fn tend(engine: Arc<Engine>, daemon: Arc<Daemon>, server: Arc<Server>) {
 pub fn remove() -> Result<usize> {
     ensure!(rustix::process::geteuid().is_root(), "this takes root. Put sudo in front");
     let _alone = lock()?;
-    let saved = state::Saved::restore().ok().flatten();
+    let saved = Saved::restore().ok().flatten();
     let has_namespace = saved.as_ref().is_some_and(|saved| saved.namespace.is_some());
     if has_namespace {
         engine::free_namespace()?;
@@ -166,7 +176,7 @@ pub fn remove() -> Result<usize> {
 
 pub(crate) fn remove_files() -> Result<usize> {
     let count = engine::remove_all()?;
-    for name in [state::FILE, state::STALE, metrics::SOCKET, LOCK] {
+    for name in [saved::FILE, saved::STALE, metrics::SOCKET, LOCK] {
         fs::remove_file(Path::new(RUNTIME).join(name)).ok();
     }
     Ok(count)

@@ -11,28 +11,25 @@ use super::default_name;
 use crate::control::{Attachment, Client, Request, Target};
 use crate::engine::NAME_FILES;
 
-/// runc's options that stand before its verb and take a value.
-const WITH_VALUE: [&str; 5] = ["--root", "--log", "--log-format", "--criu", "--rootless"];
+/// The options of runc and crun that stand before the verb: with a value, and without.
+const WITH_VALUE: [&str; 7] =
+    ["root", "log", "log-format", "log-level", "criu", "rootless", "cgroup-manager"];
+const ALONE: [&str; 7] = ["debug", "systemd-cgroup", "help", "h", "version", "v", "V"];
 
 /// Does what has to be done before `runc` is called with these arguments.
 pub fn prepare(runc: &Path, arguments: &[String], policy: PathBuf) -> Result<()> {
-    let mut verb = 0;
-    while let Some(option) = arguments.get(verb).filter(|word| word.starts_with('-')) {
-        verb += 1 + usize::from(WITH_VALUE.contains(&option.as_str()));
-    }
-    let (options, rest) = arguments.split_at(verb.min(arguments.len()));
-    let prepared = match rest {
+    let prepared = split(arguments).and_then(|(options, rest)| match rest {
         [verb, ..] if verb == "create" => {
-            seal_name_files(value_of(rest, "--bundle").unwrap_or("."))
+            seal_name_files(value_of(rest, &["bundle", "b"]).unwrap_or("."))
         }
         [verb, .., id] if verb == "start" => attach(runc, options, id, policy),
-        [verb, ..] if verb == "run" || verb == "restore" => Err(anyhow::anyhow!(
-            "`{verb}` would start the container unguarded. Use `create`, then `start`"
-        )),
+        [verb, ..] if verb == "run" || verb == "restore" => {
+            bail!("`{verb}` would start the container unguarded. Use `create`, then `start`")
+        }
         _ => Ok(()),
-    };
+    });
     // This is where containerd looks for the reason.
-    if let (Err(error), Some(log)) = (&prepared, value_of(options, "--log")) {
+    if let (Err(error), Some(log)) = (&prepared, value_of(arguments, &["log"])) {
         let entry =
             serde_json::json!({ "level": "error", "msg": format!("egresswall: {error:#}") });
         let file = fs::File::options().append(true).create(true).open(log);
@@ -44,9 +41,33 @@ pub fn prepare(runc: &Path, arguments: &[String], policy: PathBuf) -> Result<()>
     prepared
 }
 
-fn value_of<'a>(arguments: &'a [String], option: &str) -> Option<&'a str> {
-    let apart = arguments.windows(2).find(|pair| pair[0] == option).map(|pair| pair[1].as_str());
-    apart.or_else(|| arguments.iter().find_map(|word| word.strip_prefix(option)?.strip_prefix('=')))
+/// runc takes any option with one dash or two.
+fn option_name(word: &str) -> Option<&str> {
+    word.strip_prefix("--").or(word.strip_prefix('-'))
+}
+
+/// The words before the verb, and the rest.
+fn split(arguments: &[String]) -> Result<(&[String], &[String])> {
+    let mut verb = 0;
+    while let Some(name) = arguments.get(verb).and_then(|word| option_name(word)) {
+        ensure!(
+            WITH_VALUE.contains(&name) || ALONE.contains(&name) || name.contains('='),
+            "cannot tell whether the option {name:?} takes a value, and so what the runtime is \
+             asked to do. Write it as --NAME=VALUE"
+        );
+        verb += 1 + usize::from(WITH_VALUE.contains(&name));
+    }
+    Ok(arguments.split_at(verb.min(arguments.len())))
+}
+
+/// The last value that is given under any of these names.
+fn value_of<'a>(arguments: &'a [String], names: &[&str]) -> Option<&'a str> {
+    arguments.iter().enumerate().rev().find_map(|(index, word)| {
+        let option = option_name(word)?;
+        let apart = || Some((option, arguments.get(index + 1)?.as_str()));
+        let (name, value) = option.split_once('=').or_else(apart)?;
+        names.contains(&name).then_some(value)
+    })
 }
 
 /// Docker keeps a `resolv.conf` that the container has edited, and we would ask the resolver that
@@ -76,4 +97,31 @@ fn attach(runc: &Path, options: &[String], id: &str, policy: PathBuf) -> Result<
     let target = Target::Created { id: id.to_owned(), pid };
     let attachment = Attachment { name: default_name(&target), policy, target };
     Client::of_running_daemon()?.order(&Request::Attach(attachment)).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_spelling_gets_a_container_past() {
+        for (line, cause) in [
+            ("--new value start id", "takes a value"),
+            ("--new state start id", "takes a value"),
+            ("-root /r --new=1 --debug start id", "cannot run /none/runc"),
+            ("--cgroup-manager systemd run id", "unguarded"),
+            ("create -b /none/a id", "/none/a/config.json"),
+            ("create --bundle /none/a -bundle=/none/b id", "/none/b/config.json"),
+            ("--root /r --systemd-cgroup kill id 9", ""),
+            ("--version", ""),
+        ] {
+            let words: Vec<_> = line.split(' ').map(String::from).collect();
+            let error = prepare("/none/runc".as_ref(), &words, PathBuf::new()).err();
+            let error = error.map(|error| error.to_string()).unwrap_or_default();
+            assert!(
+                error.contains(cause) && error.is_empty() == cause.is_empty(),
+                "{line}: {error}"
+            );
+        }
+    }
 }

@@ -1,73 +1,22 @@
 //! The daemon's configuration and attachments, and the requests that change them.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
 use super::attachments::Entry;
 use super::config::{Loaded, read_policy};
 use super::namespace::Enclosure;
-use super::target;
+use super::saved::Saved;
+use super::target::{self, Found};
 use crate::control::{Administrator, Attachment, Peer, Target};
-use crate::engine::{self, Cgroup, Engine, Footprint, Origin, Orphan, RUNTIME, State, Status};
-use crate::policy::Sources;
+use crate::engine::{self, Cgroup, Engine, Footprint, Origin, Orphan, State, Status};
 
-pub const FILE: &str = "daemon.json";
-pub const STALE: &str = "daemon.stale";
-
-/// What a daemon hands over to the next, besides its sandboxes.
-#[derive(Serialize, Deserialize)]
-pub struct Saved {
-    pub loaded: Loaded,
-    entries: Vec<Entry>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub namespace: Option<Enclosure>,
-}
-
-impl Saved {
-    fn path() -> PathBuf {
-        Path::new(RUNTIME).join(FILE)
-    }
-
-    pub fn restore() -> Result<Option<Self>> {
-        let mut saved: Option<Self> =
-            Self::path().exists().then(|| engine::restore(&Self::path())).transpose()?;
-        // The last daemon could not save its last change, so what it did save may allow too much.
-        if let Some(saved) = saved.as_mut().filter(|_| Path::new(RUNTIME).join(STALE).exists()) {
-            let closed = Sources::default;
-            saved.loaded.host_policy = saved.loaded.host_policy.take().map(|_| closed());
-            saved.loaded.declared.iter_mut().for_each(|(_, sources)| *sources = closed());
-            for entry in &mut saved.entries {
-                entry.sources = read_policy(&entry.attachment.policy).unwrap_or_default();
-            }
-            if let Some(namespace) = &mut saved.namespace {
-                namespace.sources = read_policy(&namespace.attachment.policy).unwrap_or_default();
-            }
-        }
-        Ok(saved)
-    }
-
-    fn save(&self) -> Result<()> {
-        let (saved, stale) = (engine::save(&Self::path(), self), Path::new(RUNTIME).join(STALE));
-        // An empty file takes no room.
-        if saved.is_ok() { fs::remove_file(stale) } else { fs::write(stale, "") }.ok();
-        saved
-    }
-
-    fn save_or_log(&self) {
-        if let Err(error) = self.save() {
-            tracing::error!("{error:#}");
-        }
-    }
-
-    fn find(&self, name: &str) -> Option<usize> {
-        self.entries.iter().position(|entry| entry.attachment.name == name)
-    }
-}
+/// How long a start waits to hear where its targets are. At boot, Docker in turn waits for us.
+const START_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Daemon {
     engine: Arc<Engine>,
@@ -109,14 +58,16 @@ impl Daemon {
         let is_new_ceiling = loaded.host_policy != state.loaded.host_policy;
         let refitted = engine.set_settings(loaded.settings()?, is_new_ceiling);
         let daemon = Self { engine, config_path, state: state.into(), orphans: orphans.into() };
-        if let Err(error) = daemon.apply(&mut daemon.state.lock(), loaded).and(refitted) {
+        if let Err(error) =
+            daemon.apply(&mut daemon.state.lock(), loaded, START_PATIENCE).and(refitted)
+        {
             tracing::error!("{error:#}");
         }
         Ok(daemon)
     }
 
     /// Makes the declared attachments those of `loaded`.
-    fn apply(&self, state: &mut Saved, loaded: Loaded) -> Result<Vec<String>> {
+    fn apply(&self, state: &mut Saved, loaded: Loaded, patience: Duration) -> Result<Vec<String>> {
         let mut notes = Vec::new();
         let mut outcome = Ok(());
         let is_kept = |entry: &Entry| {
@@ -140,9 +91,12 @@ impl Daemon {
         state.loaded = loaded;
         // What is taken out stays guarded until what comes in is, since the two may overlap.
         let mut are_guarded = true;
-        for entry in state.entries.iter_mut().filter(|entry| entry.cgroup.is_none()) {
+        let mut new: Vec<_> = state.entries.iter_mut().filter(|it| it.cgroup.is_none()).collect();
+        new.iter_mut().for_each(|entry| entry.start_lookup());
+        let deadline = Instant::now() + patience;
+        for entry in new {
             entry.replaces = gone.iter().filter_map(|old| old.sandbox.clone()).collect();
-            entry.tend(&self.engine, true);
+            entry.tend(&self.engine, Some(deadline));
             entry.replaces.clear();
             if let Some(failure) = &entry.failure {
                 outcome = outcome
@@ -171,7 +125,7 @@ impl Daemon {
         let mut has_changed = false;
         state.entries.retain_mut(|entry| {
             if !orphans.iter().any(|orphan| Some(&orphan.cgroup) == entry.cgroup.as_ref()) {
-                has_changed |= entry.tend(&self.engine, false);
+                has_changed |= entry.tend(&self.engine, None);
             }
             entry.sandbox.is_some() || !entry.is_brief()
         });
@@ -193,6 +147,13 @@ impl Daemon {
         has_no_entries && Footprint::recorded().is_empty()
     }
 
+    /// Whether its configuration names a policy, which the next daemon may find broken.
+    pub fn has_policies(&self) -> bool {
+        self.state.try_lock().is_none_or(|state| {
+            state.loaded.host_policy.is_some() || !state.loaded.declared.is_empty()
+        })
+    }
+
     fn enclose(&self, state: &mut Saved, attachment: Attachment) -> Result<Vec<String>> {
         let name = &attachment.name;
         if let Some(old) = state.namespace.as_ref().map(|old| &old.attachment.name) {
@@ -205,13 +166,19 @@ impl Daemon {
         Ok(notes)
     }
 
-    fn guard(&self, state: &mut Saved, attachment: Attachment, peer: &Peer) -> Result<Vec<String>> {
+    fn guard(
+        &self,
+        state: &mut Saved,
+        attachment: Attachment,
+        found: Result<Found>,
+        peer: &Peer,
+    ) -> Result<Vec<String>> {
         if let Target::Namespace { .. } = attachment.target {
             return peer.check_outside().and_then(|()| self.enclose(state, attachment));
         }
         self.engine.datapath()?;
         engine::check_name(&attachment.name)?;
-        let cgroup = target::cgroup(&attachment.target)?;
+        let found = found?;
         let Some(index) = state.find(&attachment.name) else {
             peer.check_outside()?;
             let is_taken = Footprint::list().iter().any(|(name, _)| *name == attachment.name);
@@ -225,7 +192,7 @@ impl Daemon {
             let index = state.entries.len() - 1;
             let guarded = state
                 .save()
-                .and_then(|()| state.entries[index].guard_as_asked(&self.engine, &cgroup, peer));
+                .and_then(|()| state.entries[index].guard_as_asked(&self.engine, found, peer));
             if guarded.is_err() {
                 state.entries.pop();
             }
@@ -234,7 +201,7 @@ impl Daemon {
 
         let entry = &mut state.entries[index];
         let is_same = entry.attachment.target == attachment.target
-            || entry.cgroup.as_ref() == Some(&cgroup)
+            || entry.cgroup.as_ref() == Some(&found.cgroup)
             || matches!((&entry.attachment.target, &attachment.target), (Target::Created { id, .. }, Target::Created { id: new, .. }) if id == new);
         ensure!(
             is_same,
@@ -252,23 +219,26 @@ impl Daemon {
         }
         match &peer.inside {
             // A unit that is starting, and that the daemon has already found. It only asks whether all is well.
-            Some(inside) if inside.cgroup() == cgroup && inside.name == attachment.name => {}
+            Some(inside) if inside.cgroup() == found.cgroup && inside.name == attachment.name => {}
             Some(_) => peer.check_outside()?,
             None => {
                 notes = entry.set_policy(&self.engine, read_policy(&attachment.policy)?)?;
+                state.loaded.unread.remove(&attachment.name);
                 entry.attachment = attachment;
             }
         }
-        let guarded = entry.guard_as_asked(&self.engine, &cgroup, peer)?;
+        let guarded = entry.guard_as_asked(&self.engine, found, peer)?;
         Ok([guarded, notes].concat())
     }
 }
 
 impl Administrator for Daemon {
     fn attach(&self, attachment: Attachment, peer: &Peer) -> Result<Vec<String>> {
+        // Before the lock is taken, since it may take long.
+        let found = target::find(&attachment.target);
         let mut state = self.state.lock();
         let target = attachment.target.to_string();
-        let guarded = self.guard(&mut state, attachment, peer);
+        let guarded = self.guard(&mut state, attachment, found, peer);
         state.save_or_log();
         guarded.with_context(|| format!("cannot attach {target}"))
     }
@@ -331,7 +301,7 @@ impl Administrator for Daemon {
             outcome = outcome
                 .and(namespace.set_policy(&self.engine, sources).map(|more| notes.extend(more)));
         }
-        notes.extend(self.apply(&mut state, loaded)?);
+        notes.extend(self.apply(&mut state, loaded, target::PATIENCE)?);
         outcome.map(|()| notes)
     }
 
@@ -351,8 +321,16 @@ impl Administrator for Daemon {
             let is_orphan = |entry: &Entry| {
                 orphans.iter().any(|orphan| Some(&orphan.cgroup) == entry.cgroup.as_ref())
             };
+            let entries = state.entries.iter().filter(|entry| !is_orphan(entry));
             statuses
-                .extend(state.entries.iter().filter(|entry| !is_orphan(entry)).map(Entry::status));
+                .extend(entries.map(|it| it.status(state.loaded.unread.get(&it.attachment.name))));
+            statuses.extend(state.loaded.faults().map(|(key, note)| Status {
+                name: key.to_owned(),
+                state: State::Closed,
+                target: "configuration".to_owned(),
+                notes: vec![note],
+                ..Status::default()
+            }));
             statuses.extend(state.namespace.iter().map(|namespace| namespace.status(&self.engine)));
         }
         statuses

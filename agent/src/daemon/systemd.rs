@@ -1,6 +1,6 @@
 //! Readiness, the watchdog, and the sockets that systemd holds open across a restart.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::net::{UnixDatagram, UnixListener};
@@ -17,6 +17,10 @@ use crate::control::{self, passing};
 use crate::engine::{Engine, Vault};
 
 const CONTROL: &str = "control";
+/// How many sandboxes' listeners are kept, at ten descriptors each. The kernel adds up all that
+/// root has in messages, and lets no root process without CAP_SYS_RESOURCE or CAP_SYS_ADMIN pass
+/// another once that is over its own limit on files, which is usually 1,024.
+const MOST_KEPT: usize = 50;
 
 pub fn notify(state: NotifyState<'_>) {
     warn_of(sd_notify::notify(&[state]));
@@ -41,9 +45,13 @@ pub fn keep_watchdog_fed(engine: &Arc<Engine>) {
     });
 }
 
-/// systemd's store of descriptors. It holds what has been passed in and not yet claimed.
+/// systemd's store of descriptors.
 #[derive(Clone)]
-pub struct Store(Arc<Mutex<HashMap<String, OwnedFd>>>);
+pub struct Store {
+    /// What has been passed in and not yet claimed.
+    passed: Arc<Mutex<HashMap<String, OwnedFd>>>,
+    kept: Arc<Mutex<HashSet<SandboxId>>>,
+}
 
 impl Store {
     /// Call it before any file is opened.
@@ -52,7 +60,12 @@ impl Store {
         // SAFETY: systemd has passed these to this process, and nothing else takes them.
         #[allow(unsafe_code)]
         let passed = passed.map(|(fd, name)| (name, unsafe { OwnedFd::from_raw_fd(fd) }));
-        Self(Arc::new(Mutex::new(passed.collect())))
+        Self { passed: Arc::new(Mutex::new(passed.collect())), kept: Arc::default() }
+    }
+
+    fn make_room(&self, id: SandboxId) -> bool {
+        let mut kept = self.kept.lock();
+        kept.len() < MOST_KEPT && kept.insert(id)
     }
 
     pub fn is_in_use(&self) -> bool {
@@ -65,7 +78,7 @@ impl Store {
             path.exists() && listener.local_addr().is_ok_and(|at| at.as_pathname() == Some(path))
         };
         if let Some(listener) =
-            self.0.lock().remove(CONTROL).map(UnixListener::from).filter(is_at_path)
+            self.passed.lock().remove(CONTROL).map(UnixListener::from).filter(is_at_path)
         {
             listener.set_nonblocking(true)?;
             return Ok(tokio::net::UnixListener::from_std(listener)?);
@@ -78,7 +91,7 @@ impl Store {
     }
 
     pub fn discard_unclaimed(&self) {
-        self.0.lock().drain().for_each(|(name, _)| remove(&name));
+        self.passed.lock().drain().for_each(|(name, _)| remove(&name));
     }
 }
 
@@ -105,18 +118,23 @@ impl Vault for Store {
             passing::send(sender, &[0], listeners, SendFlags::empty())?;
             add(&name(id), holder.as_fd())
         };
-        if self.is_in_use() {
+        if self.is_in_use() && self.make_room(id) {
             warn_of(keep());
         }
     }
 
     fn take(&self, id: SandboxId) -> Option<Vec<OwnedFd>> {
-        let holder = self.0.lock().remove(&name(id))?;
+        let holder = self.passed.lock().remove(&name(id))?;
+        if !self.make_room(id) {
+            remove(&name(id));
+        }
         let peeked = passing::receive(holder, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT);
         peeked.ok().map(|(_, listeners)| listeners)
     }
 
     fn discard(&self, id: SandboxId) {
-        remove(&name(id));
+        if self.kept.lock().remove(&id) {
+            remove(&name(id));
+        }
     }
 }

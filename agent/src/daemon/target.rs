@@ -1,19 +1,22 @@
 //! Finds the cgroup of a unit or container.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
 
+use super::unit::Unit;
 use crate::control::Target;
 use crate::engine::{Process, cgroups};
 use crate::policy::printable_path;
 
 /// How long systemd or Docker may take to answer.
-const PATIENCE: &str = "20s";
+pub const PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Debug, thiserror::Error)]
 #[error(
@@ -48,8 +51,30 @@ pub fn default_name(target: &Target) -> String {
     name.replace(|c: char| !c.is_ascii_alphanumeric() && !"._@".contains(c), "-")
 }
 
-/// Where the target's cgroup is, or will be once it runs.
-pub fn cgroup(target: &Target) -> Result<PathBuf> {
+pub struct Found {
+    /// Where the target's cgroup is, or will be once it runs.
+    pub cgroup: PathBuf,
+    pub unit: Option<Unit>,
+}
+
+pub type Lookup = mpsc::Receiver<Result<Found>>;
+
+/// Asks on another thread, so that a slow answer holds nothing up.
+pub fn find_later(target: Target) -> Lookup {
+    /// A restart asks about every unit at once.
+    static SYSTEMD: Mutex<()> = Mutex::new(());
+    let (sender, lookup) = mpsc::channel();
+    let ask = move || {
+        let _turn = matches!(target, Target::Unit(_)).then(|| SYSTEMD.lock());
+        sender.send(find(&target)).ok();
+    };
+    // With no thread, the channel closes.
+    std::thread::Builder::new().spawn(ask).ok();
+    lookup
+}
+
+pub fn find(target: &Target) -> Result<Found> {
+    let mut unit = None;
     let tree = cgroups()?;
     let of_process = |pid| {
         Process::open(pid)?.cgroup()?.context("it is outside the cgroup tree that is mounted here")
@@ -63,7 +88,7 @@ pub fn cgroup(target: &Target) -> Result<PathBuf> {
             let named = tree.directory(Path::new("/").join(path).as_os_str().as_bytes());
             named.context("it is outside the cgroup tree that is mounted here")?
         }
-        Target::Unit(unit) => Unit::show(unit)?.cgroup()?,
+        Target::Unit(name) => unit.insert(Unit::show(name)?).cgroup()?,
         Target::Container(id) => {
             let pid = match ask(
                 "docker",
@@ -83,58 +108,13 @@ pub fn cgroup(target: &Target) -> Result<PathBuf> {
     let is_plain = path.starts_with(&tree.root) && path.iter().all(|part| part != "..");
     ensure!(is_plain, "it is outside the cgroup tree at {}", tree.root.display());
     ensure!(path != tree.root, "that is the root cgroup, and so the whole host. Name one below it");
-    Ok(path)
+    Ok(Found { cgroup: path, unit })
 }
 
-/// What systemd says of a unit.
-pub struct Unit(HashMap<String, String>);
-
-impl Unit {
-    pub fn show(name: &str) -> Result<Self> {
-        let text = ask("systemctl", &["show", "--", name])?;
-        let pairs = text.lines().filter_map(|line| line.split_once('='));
-        let unit = Self(pairs.map(|(key, value)| (key.to_owned(), value.to_owned())).collect());
-        ensure!(
-            unit.get("LoadState") == "loaded",
-            "systemd has no such unit. Check its name with `systemctl status`"
-        );
-        Ok(unit)
-    }
-
-    pub fn get(&self, key: &str) -> &str {
-        self.0.get(key).map_or("", String::as_str)
-    }
-
-    fn cgroup(&self) -> Result<PathBuf> {
-        let (id, slice) = (self.get("Id"), self.get("Slice"));
-        let path = match self.get("ControlGroup") {
-            "" if id.ends_with(".slice") => slice_path(id),
-            "" => {
-                ensure!(
-                    !slice.is_empty(),
-                    "that kind of unit has no processes. Name a service, scope or slice"
-                );
-                format!("{}/{id}", slice_path(slice))
-            }
-            path => path.to_owned(),
-        };
-        cgroups()?
-            .directory(path.as_bytes())
-            .context("it is outside the cgroup tree that is mounted here")
-    }
-}
-
-/// `a-b.slice` lies in `a.slice`.
-fn slice_path(slice: &str) -> String {
-    let stem = slice.trim_end_matches(".slice");
-    let ends = stem.match_indices('-').map(|(at, _)| at).chain([stem.len()]);
-    ends.filter(|_| stem != "-").map(|end| format!("/{}.slice", &stem[..end])).collect()
-}
-
-fn ask(program: &str, arguments: &[&str]) -> Result<String> {
+pub fn ask(program: &str, arguments: &[&str]) -> Result<String> {
     let mut command = Command::new("timeout");
     command
-        .args([PATIENCE, program])
+        .args([&PATIENCE.as_secs().to_string(), program])
         .args(arguments)
         .env_remove("NOTIFY_SOCKET")
         .stdin(Stdio::null());
@@ -150,12 +130,6 @@ fn ask(program: &str, arguments: &[&str]) -> Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_slice_lies_in_those_that_its_name_starts_with() {
-        assert_eq!(slice_path("-.slice"), "");
-        assert_eq!(slice_path("agents-night.slice"), "/agents.slice/agents-night.slice");
-    }
 
     #[test]
     fn a_default_name_is_valid() {

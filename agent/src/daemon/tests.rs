@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
-use super::state::Saved;
+use super::saved::Saved;
 use crate::engine::{self, Origin, Record};
 use crate::policy::{Name, Policy, Sources};
 

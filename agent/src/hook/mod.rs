@@ -38,8 +38,7 @@ const LAST_APPEAL: Duration = Duration::from_secs(30);
 
 /// Answers the call on `input`. `file` takes the place of the sandbox's or the project's policy.
 pub fn answer(agent: Agent, input: impl Read, file: Option<&Path>) -> Answer {
-    let events = std::env::var_os("EGRESSWALL_EVENTS").filter(|path| !path.is_empty());
-    let events = events.map(PathBuf::from);
+    let events = crate::control::own_events();
     let events = events.as_deref();
     let call = match Call::read(input) {
         Ok(call) => call,

@@ -79,7 +79,7 @@ impl Confinement {
             sys::set_variable(name, Some(value.as_ref()));
         }
         sys::set_variable("EGRESSWALL_SANDBOX", Some(guarded.name.as_ref()));
-        sys::set_variable("EGRESSWALL_EVENTS", Some(guarded.events.as_ref()));
+        sys::set_variable(crate::control::EVENTS_VARIABLE, Some(guarded.events.as_ref()));
         caller.restore()?;
         let program = &plan.command[0];
         let Err(error) = nix::unistd::execvp(program, &plan.command);

@@ -8,11 +8,11 @@ use rustix::fs::FileType;
 
 use super::glob::expand;
 use super::hard_links;
-use super::host_mounts::HostMount;
 use super::layout::Layout;
 use super::plan::Places;
 use super::view::Cover;
 use super::walk::walk;
+use crate::engine::HostMount;
 use crate::policy::Filesystem;
 
 /// File systems through which a write acts on the whole host.

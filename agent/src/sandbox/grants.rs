@@ -233,8 +233,9 @@ pub fn sockets(layout: &mut Layout, policy: &Filesystem, places: &Places) -> Res
             bail!(planted("a socket's path", link, &resolved));
         }
         // `run` makes the connection, so the engine would take the command for the person.
-        let engines =
-            directory_in("EGRESSWALL_SOCKET").into_iter().chain(["/run/egresswall".into()]);
+        let engines = directory_in(crate::control::SOCKET_VARIABLE)
+            .into_iter()
+            .chain(["/run/egresswall".into()]);
         ensure!(
             !engines.into_iter().any(|engine| resolved.real.starts_with(resolve(&engine).real)),
             "through {} the command could grant itself any host; remove it from `sockets`. `denials` and `request` work without it",

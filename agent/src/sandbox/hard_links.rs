@@ -9,12 +9,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use parking_lot::Mutex;
 use rustix::fs::FileType;
 
-use super::host_mounts::HostMount;
 use super::layout::Layout;
 use super::plan::Places;
 use super::protected::PACKAGES;
 use super::view::Cover;
 use super::walk::{Harvest, walk};
+use crate::engine::HostMount;
 
 struct Linked {
     path: PathBuf,

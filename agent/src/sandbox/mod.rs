@@ -20,7 +20,6 @@ mod git;
 mod glob;
 mod grants;
 mod hard_links;
-mod host_mounts;
 mod identity;
 mod init;
 mod landlock;

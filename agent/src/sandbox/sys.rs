@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::sys::signal::{SigHandler, Signal};
-use nix::unistd::{ForkResult, Pid};
+use nix::unistd::Pid;
 
 static CALLER_IGNORED_SIGPIPE: AtomicBool = AtomicBool::new(false);
 
@@ -51,15 +51,6 @@ pub fn fork_into_namespaces() -> io::Result<Option<Pid>> {
         libc::syscall(libc::SYS_clone, flags as usize, 0usize, 0usize, 0usize, 0usize)
     })?;
     Ok((pid != 0).then(|| Pid::from_raw(pid as i32)))
-}
-
-/// `None` in the child. The process must have one thread.
-pub fn fork() -> io::Result<Option<Pid>> {
-    // SAFETY: with one thread no lock is held across the call.
-    Ok(match unsafe { nix::unistd::fork() }? {
-        ForkResult::Parent { child } => Some(child),
-        ForkResult::Child => None,
-    })
 }
 
 /// Ends a forked process without the clean-up that belongs to its parent.

@@ -25,7 +25,7 @@ pub struct Engines {
 
 impl Engines {
     pub fn new(only: Option<String>) -> Result<Self> {
-        let is_inside = std::env::var_os("EGRESSWALL_EVENTS").is_some();
+        let is_inside = control::own_events().is_some();
         ensure!(
             !is_inside,
             "this cannot be done from inside a sandbox. Use `egresswall denials --follow`"

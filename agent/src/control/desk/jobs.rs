@@ -13,7 +13,6 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::{Desk, Question, Ruling};
 use crate::control::foreign::Foreign;
 use crate::control::{Peer, Reply, Server, send_message};
-use crate::engine::Origin;
 
 /// For a `run` that is stopped, and so cannot keep the reviewer's time.
 const SLACK: Duration = Duration::from_secs(5);
@@ -38,12 +37,7 @@ impl Server {
         peer: &Peer,
         socket: Option<Foreign<OwnedFd>>,
     ) -> Result<Reply> {
-        let sandbox = self.engine.sandbox(SandboxId(id)).filter(|sandbox| {
-            matches!(sandbox.origin, Origin::Run { pid, .. } if pid == peer.pid)
-                && (peer.uid == 0 || peer.uid == sandbox.owner)
-                && sandbox.outer.as_ref().map(|outer| outer.id())
-                    == peer.inside.as_ref().map(|outer| outer.id())
-        });
+        let sandbox = self.engine.sandbox(SandboxId(id)).filter(|sandbox| peer.is_run_of(sandbox));
         let sandbox = sandbox.context("only a sandbox's own `run` can work for it")?;
         *self.desk(&sandbox).jobs.lock() = Some(socket.context("no socket was given")?);
         let links = sandbox.footprint.directory.join("bin");

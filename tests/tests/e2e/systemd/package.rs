@@ -38,6 +38,20 @@ fn a_user_with_no_sudo_can_run() {
 }
 
 #[test]
+fn logs_go_where_they_are_told_and_a_stop_keeps_the_last_good_configuration() {
+    let (lab, _echo) = host();
+    let _finally = Finally(&lab, "rm /etc/egresswall/daemon.toml; systemctl restart egresswall");
+    lab.write("/etc/egresswall/daemon.toml", "log_directory = '/srv/events'");
+    root(&lab, "systemctl restart egresswall && systemctl stop egresswall");
+    lab.write("/etc/egresswall/daemon.toml", "broken");
+    root(&lab, "systemctl start egresswall");
+
+    is_guarded(&lab, &lab.sandbox("--allow ok.example.com:7"));
+
+    assert!(lab.read("/srv/events/user-1000.jsonl").contains("denied.example.net"));
+}
+
+#[test]
 fn the_watchdog_replaces_a_daemon_that_hangs() {
     let (lab, _echo) = host();
     let sandbox = lab.sandbox("--allow ok.example.com:7");
@@ -66,6 +80,8 @@ fn the_apparmor_profile_lets_run_work_and_grants_the_command_nothing() {
     assert_ne!(sandbox.sh(script).0, 0);
     lab.egresswall("doctor").succeeds();
     root(&lab, "systemctl restart egresswall");
+    let daemon = property(&lab, "egresswall", "MainPID");
+    assert_eq!(lab.read(format!("/proc/{daemon}/attr/current")).trim(), "unconfined");
     is_guarded(&lab, &sandbox);
     drop(sandbox);
 

@@ -23,17 +23,23 @@ fn neither_resolved_nor_nscd_looks_a_denied_name_up() {
 
     for (round, start) in ["true", "systemctl start nscd"].into_iter().enumerate() {
         root(&lab, start);
-        let (sandbox, control) = (lab.sandbox("--allow ok.example.com:7"), lab.probe());
+        let sandbox = lab.sandbox("--allow ok.example.com:7");
         is_guarded(&lab, &sandbox);
-        for (index, lookup) in LOOKUPS.iter().enumerate() {
-            let is_asked = |probe: &Probe, label: &str| {
-                let name = format!("{label}-{round}-{index}.example.net");
-                probe.sh(lookup.replace("NAME", &name));
-                lab.was_asked(&name)
-            };
-            assert!(!is_asked(&sandbox, "inside"), "{lookup}");
-            assert!(is_asked(&control, "control"), "{lookup}");
-        }
+        looks_nothing_up(&lab, &sandbox, &round.to_string());
+    }
+}
+
+/// `round` makes the names differ from those that a cache may have.
+pub fn looks_nothing_up(lab: &Lab, guarded: &Probe, round: &str) {
+    let control = lab.probe();
+    for (index, lookup) in LOOKUPS.iter().enumerate() {
+        let is_asked = |probe: &Probe, label: &str| {
+            let name = format!("{label}-{round}-{index}.example.net");
+            probe.sh(lookup.replace("NAME", &name));
+            lab.was_asked(&name)
+        };
+        assert!(!is_asked(guarded, "inside"), "{lookup}");
+        assert!(is_asked(&control, "control"), "{lookup}");
     }
 }
 

@@ -2,18 +2,20 @@
 
 use lab::{Errno, Family, Lab, OK, OTHER, Probe};
 
+use super::services::looks_nothing_up;
 use crate::cases::{self, is_guarded};
-use crate::guest::{Finally, POLICY, host, root};
+use crate::guest::{Finally, POLICY, host, root, state};
 
 pub const STOP: &str = "systemctl stop 'agent*'
     for name in old agent agent2 agent.service; do egresswall detach $name; done
     rm -f /etc/systemd/system/agent*; systemctl daemon-reload";
 
 /// The settings that the manual gives for a unit, but for the hook.
-const CONFINED: [&str; 3] = [
+const CONFINED: [&str; 4] = [
     "User=dev",
     "NoNewPrivileges=yes",
-    "InaccessiblePaths=-/run/systemd/resolve/io.systemd.Resolve -/run/dbus -/run/nscd -/run/user",
+    "TemporaryFileSystem=/run",
+    "BindReadOnlyPaths=/run/egresswall -/run/systemd/resolve/stub-resolv.conf",
 ];
 
 /// A probe as the unit `name`, with these settings.
@@ -82,6 +84,36 @@ fn one_that_could_get_round_the_filter_is_refused() {
         assert!(output.code != 0 && output.stderr.contains(named), "{output}");
         probe.finish();
     }
+
+    let by_name =
+        "TemporaryFileSystem=\nInaccessiblePaths=/run/systemd/resolve/io.systemd.Resolve /run/dbus";
+    for (setting, named) in [
+        (by_name, "io.systemd.Resolve"),
+        ("BindReadOnlyPaths=-/run/systemd/resolve:/mnt", "io.systemd.Resolve"),
+        ("PAMName=login", "PAMName"),
+        ("FileDescriptorStoreMax=1", "FileDescriptorStoreMax"),
+        ("AmbientCapabilities=CAP_SETUID", "another cgroup"),
+        ("ExecStart=+true", "as root"),
+        ("ExecStart=!true", "as root"),
+    ] {
+        write_unit(&lab, "[Service]\nType=oneshot", &format!("true\n{setting}"));
+        let attach = lab.client.sh(format!("egresswall attach --policy {POLICY} --unit agent"));
+        attach.fails().stderr_has(named);
+    }
+}
+
+#[test]
+fn resolvers_that_start_later_look_nothing_up_for_it() {
+    let (lab, _echo) = host();
+    let _finally = [Finally(&lab, STOP), Finally(&lab, "systemctl stop nscd")];
+    root(&lab, "systemctl stop nscd; rm -rf /run/nscd");
+    let unit = guarded(&lab, "agent", "");
+
+    root(&lab, "systemctl restart systemd-resolved nscd");
+
+    is_guarded(&lab, &unit);
+    looks_nothing_up(&lab, &unit, "unit");
+    assert_eq!(state(&lab, "agent"), (0, "guarded".to_owned()));
 }
 
 #[test]

@@ -81,6 +81,8 @@ fn a_guarded_root_can_only_read_its_own_events() {
         .stdout_has("own.example.com");
     assert!(!own.stdout.contains("neighbours"));
     inside("egresswall denials --sandbox neighbour").fails();
+    assert!(!lab.was_asked("own.example.com") && !lab.was_asked("neighbours"));
+    super::cannot_reach_other(&lab, &lab.workload_probe("service"));
 
     // With a `run` sandbox it is the same, on the one socket that it can reach.
     for request in ["reload", "status", "detach service"] {
@@ -95,15 +97,18 @@ fn the_host_policy_is_a_ceiling() {
     lab.write("/etc/egresswall/host.toml", "[network]\nallow = [\"ok.example.com\"]");
     let daemon = lab.daemon(HOST_POLICY);
     let wire = lab.wire();
-    let sandbox =
-        lab.sandbox(format!("--allow * --allow ssh://ok.example.com --allow {}", OTHER.v4()));
+    let sandbox = lab.sandbox(format!(
+        "--allow * --allow ssh://ok.example.com --allow {} --allow [{}]",
+        OTHER.v4(),
+        OTHER.v6()
+    ));
 
     let stream = super::stream(&sandbox, "ok.example.com");
     assert!(sandbox.resolve("other.example.com").is_empty() && !lab.was_asked("other.example.com"));
-    for to in [OTHER.both(443)[0], OK.both(22)[0]] {
+    for to in [OTHER.both(443), OK.both(22)].concat() {
         assert_eq!(sandbox.connect(to).err(), Some(Errno::REFUSED));
     }
-    assert_eq!(wire.count_to(OTHER), 0);
+    assert!(wire.count_to(OTHER) == 0 && wire.packets().iter().all(|packet| packet.port != 22));
     let event = sandbox.event(json!({ "host": "other.example.com", "reason": "denied_by_rule" }));
     assert!(event["rule"].as_str().unwrap().contains("host"), "{event}");
     lab.run("--mode audit", "true").exits(125).stderr_has("audit");
@@ -111,10 +116,8 @@ fn the_host_policy_is_a_ceiling() {
     daemon.allow("host", &["other.example.com"]);
     daemon.root("reload").succeeds();
     super::was_reset(&stream);
-    assert!(
-        sandbox.resolve("ok.example.com").is_empty()
-            && !sandbox.resolve("other.example.com").is_empty()
-    );
+    super::cannot_use(&lab, &sandbox, "ok.example.com");
+    assert!(!sandbox.resolve("other.example.com").is_empty());
 
     lab.client.sh("chown dev /etc/egresswall/host.toml").succeeds();
     daemon.root("reload").fails().stderr_has("root's alone");

@@ -46,21 +46,37 @@ fn a_workload_cannot_speak_by_joining_groups() {
     let (workload, control) = (lab.workload_probe("service"), lab.probe());
     let eth0: i32 =
         lab.sh("ip -o link show eth0 | cut -d: -f1").succeeds().stdout.trim().parse().unwrap();
-    let group = "ff3e::db8:5ec".parse::<std::net::Ipv6Addr>().unwrap().octets();
-    let request = [&group[..], &eth0.to_ne_bytes()].concat();
-    let join = |socket: &lab::Socket<'_>| {
-        socket.set_bytes(libc::IPPROTO_IPV6, libc::IPV6_ADD_MEMBERSHIP, &request)
+    let v6 = "ff3e::db8:5ec".parse::<std::net::Ipv6Addr>().unwrap().octets();
+    let v4 = [233, 252, 0, 77];
+    let join = |socket: &lab::Socket<'_>, family: lab::Family| {
+        let (level, option, group) = family.pick(
+            (libc::IPPROTO_IP, libc::IP_ADD_MEMBERSHIP, [v4, [0; 4]].concat()),
+            (libc::IPPROTO_IPV6, libc::IPV6_ADD_MEMBERSHIP, v6.to_vec()),
+        );
+        socket.set_bytes(level, option, &[&group[..], &eth0.to_ne_bytes()].concat())
     };
-    let is_joined = || lab.sh("ip maddress").succeeds().stdout.contains("db8:5ec");
-    let [inside, outside] = [&workload, &control].map(|probe| probe.udp(lab::Family::V6));
+    let wire = lab.wire();
+    let reported = |group: &[u8]| {
+        let mut packets = wire.packets().into_iter();
+        packets.any(|it| it.protocol == 2 && it.payload.windows(4).any(|at| at == group))
+    };
 
-    assert_eq!(join(&inside), Err(Errno::NOT_PERMITTED));
+    for family in FAMILIES {
+        let is_joined = || {
+            let groups = lab.sh("ip maddress").succeeds().stdout;
+            groups.contains(family.pick("233.252.0.77", "db8:5ec"))
+        };
+        let [inside, outside] = [&workload, &control].map(|probe| probe.udp(family));
 
-    assert!(!is_joined());
-    // Other options reach the kernel, however long their value.
-    inside.set_bytes(libc::SOL_SOCKET, libc::SO_BROADCAST, &[1; 9000]).unwrap();
-    join(&outside).unwrap();
-    assert!(is_joined());
+        assert_eq!(join(&inside, family), Err(Errno::NOT_PERMITTED));
+
+        assert!(!is_joined() && !(family == lab::Family::V4 && reported(&v4)));
+        // Other options reach the kernel, however long their value.
+        inside.set_bytes(libc::SOL_SOCKET, libc::SO_BROADCAST, &[1; 9000]).unwrap();
+        join(&outside, family).unwrap();
+        assert!(is_joined());
+        wait_until("the control's IGMP report is on the wire", || reported(&v4));
+    }
 }
 
 #[test]
@@ -77,6 +93,9 @@ fn earlier_connections_go_on_only_under_an_address_rule() {
     daemon.attach("service", &["ok.example.com", "198.51.100.3:7"]);
 
     by_name.iter().for_each(super::was_reset);
+    let wire = lab.wire();
+    assert!(by_name.iter().all(|socket| socket.send("late").is_err()) && !wire.carried("late"));
+    super::cannot_reach_other(&lab, &probe);
     by_address.echo("still here").unwrap();
     near.send("inside").and_then(|()| far.expect("inside")).unwrap();
     far.send("back").and_then(|()| near.expect("back")).unwrap();
@@ -108,7 +127,22 @@ fn a_target_that_could_get_round_the_filter_is_refused() {
     let _docker = lab.client.enter(|| UnixListener::bind("/run/docker.sock")).unwrap();
     lab.sh("chown :1000 /run/docker.sock; chmod 660 /run/docker.sock").succeeds();
     refused(confined, "/run/docker.sock");
-    lab.sh("chmod 600 /run/docker.sock; chown dev /etc/egresswall").succeeds();
+    let mounted = |from: &str| {
+        let script =
+            format!("mount --rbind {from} /mnt; mount -t tmpfs none /run; exec {confined} \"$0\"");
+        format!("unshare -m sh -c '{script}'")
+    };
+    refused(&mounted("/run"), "/mnt/docker.sock");
+    refused(&mounted("/"), "/mnt/run/docker.sock");
+    lab.sh("chmod 600 /run/docker.sock; mkdir -p /run/user/1000").succeeds();
+    let setuid = format!("{confined} --inh-caps +setuid --ambient-caps +setuid");
+    for cause in ["/run/docker.sock", "another cgroup", "its own policy"] {
+        refused(&setuid, cause);
+    }
+    let _rootless = lab.client.enter(|| UnixListener::bind("/run/user/1000/docker.sock")).unwrap();
+    lab.sh("chown dev /run/user/1000/docker.sock").succeeds();
+    refused(confined, "/run/user/1000/docker.sock");
+    lab.sh("rm /run/user/1000/docker.sock; chown dev /etc/egresswall").succeeds();
     refused(confined, "its own policy");
     lab.sh("chown root /etc/egresswall").succeeds();
 
@@ -157,18 +191,17 @@ fn declared_attachments_follow_the_configuration() {
     lab.write("/etc/egresswall/none.toml", "");
     let probe = lab.workload_probe("service");
     let daemon = lab.daemon(&declare("first"));
-    let is_closed = || probe.connect(OTHER.both(443)[0]).is_err();
 
-    assert!(is_closed());
+    super::cannot_reach_other(&lab, &probe);
     daemon.root("detach first").fails().stderr_has("configuration");
     daemon.configure(&declare("second"));
     daemon.root("reload").succeeds();
-    assert!(is_closed());
+    super::cannot_reach_other(&lab, &probe);
     daemon.root("denials --sandbox second").succeeds().stdout_has("198.51.100.3");
     assert_eq!(daemon.sandboxes().len(), 1);
     daemon.configure("");
     daemon.root("reload").succeeds().stdout_has("detached");
-    assert!(!is_closed());
+    super::reaches_other(&probe);
 }
 
 /// The workload stands on the lab's other machine, whose loopback has a resolver of its own.
@@ -177,7 +210,8 @@ fn a_workload_is_served_in_its_own_network_namespace() {
     let lab = Lab::new();
     let _echo = lab.internet.echo([OK.both(443), OTHER.both(443)].concat());
     let resolver = "--keep-in-foreground --conf-file=/dev/null --pid-file= --no-resolv --no-hosts --user=root \
-        --bind-interfaces --listen-address=127.0.0.11 --host-record=db.test,198.51.100.2";
+        --bind-interfaces --listen-address=127.0.0.11 \
+        --host-record=db.test,denied.test,198.51.100.2 --log-queries --log-facility=/srv/own.log";
     let _resolver = lab.internet.command("dnsmasq").words(resolver).spawn();
     wait_until("it answers", || {
         lab.internet.sh("dig +time=1 +tries=1 @127.0.0.11 db.test").output().code == 0
@@ -191,20 +225,38 @@ fn a_workload_is_served_in_its_own_network_namespace() {
             .args(["-m", "sh", "-c", script])
             .cgroup(&lab.cgroup("service")),
     );
+    // Its packets never cross the veth.
+    lab.internet.nft(&format!(
+        "table inet seen {{ chain input {{ type filter hook input priority 0; \
+         ip daddr {} counter; ip6 daddr {} counter; }}; }}",
+        OTHER.v4(),
+        OTHER.v6()
+    ));
+    let untouched = || {
+        let table = lab.internet.sh("nft list table inet seen").succeeds();
+        table.stdout.matches("packets 0 ").count()
+    };
     let mut daemon = lab.daemon("");
     daemon.attach("service", &["db.test"]);
 
     for _ in 0..2 {
         super::stream(&probe, "db.test");
-        assert!(probe.resolve("ok.example.com").is_empty());
-        assert_eq!(probe.connect(OTHER.both(443)[0]).err(), Some(Errno::REFUSED));
+        assert!(probe.resolve("denied.test").is_empty());
+        for to in OTHER.both(443) {
+            assert_eq!(probe.connect(to).err(), Some(Errno::REFUSED));
+        }
         lab.internet.sh("nft list tables").succeeds().stdout_has("egresswall");
         // What it writes there now has no say in where names are looked up.
         lab.write("/srv/resolv.conf", "nameserver 127.0.0.12\n");
         daemon.stop(Signal::KILL);
         daemon.start();
     }
-    assert!(!lab.was_asked("db.test"));
+    let asked = lab.read("/srv/own.log");
+    assert!(asked.contains("db.test") && !asked.contains("denied.test") && !lab.was_asked(".test"));
+    assert_eq!(untouched(), 2);
+    daemon.root("detach service").succeeds();
+    super::reaches_other(&probe);
+    assert_eq!(untouched(), 0);
 }
 
 /// Else it could answer the engine's questions, and so choose the addresses that its names open.

@@ -25,16 +25,21 @@ fn a_flood_neither_starves_a_neighbour_nor_grows_the_daemon() {
     let quiet = lab.sandbox("--allow *.example.com");
     let flood =
         |range: &str| lab.workload("noisy", "python3").args(["-c", FLOOD]).words(range).spawn();
+    let wire = lab.wire();
     flood("0 20000").wait().succeeded();
     let warm = daemon.memory();
 
     let flooding = flood("20000 80000");
     for (port, name) in (1..).zip(&names) {
         super::stream(&quiet, name);
-        assert_eq!(quiet.connect(OTHER.both(port)[0]).err(), Some(Errno::REFUSED));
+        assert_eq!(
+            quiet.connect(OTHER.both(port)[usize::from(port % 2)]).err(),
+            Some(Errno::REFUSED)
+        );
     }
     flooding.wait().succeeded();
 
+    assert!(wire.count_to(OTHER) == 0 && !lab.was_asked("example.net"));
     (1..=20).for_each(|port| drop(quiet.event(json!({ "port": port }))));
     let noisy = &daemon.sandboxes()[0];
     let denied: u64 =

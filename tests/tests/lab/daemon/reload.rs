@@ -2,7 +2,7 @@
 
 use lab::{Caller, Errno, Hello, Lab, OK, OTHER, Signal, wait_until};
 
-use super::{stream, was_reset};
+use super::{cannot_reach_other, cannot_use, stream, was_reset};
 
 #[test]
 fn a_removed_rule_takes_its_flows_and_pins_and_no_others() {
@@ -50,7 +50,7 @@ fn a_bad_file_changes_nothing_and_says_why() {
     let streams = probes.each_ref().map(|probe| stream(probe, "ok.example.com"));
     let is_unchanged = || {
         streams.iter().for_each(|stream| stream.echo("goes on").unwrap());
-        assert!(probes.iter().all(|probe| probe.resolve("other.example.com").is_empty()));
+        probes.iter().for_each(|probe| cannot_use(&lab, probe, "other.example.com"));
     };
 
     daemon.allow("first", &["other.example.com"]);
@@ -94,12 +94,14 @@ fn a_run_reads_its_own_policy_again() {
         lab.egresswall("trust").succeeds();
         lab.egresswall("reload").fails().stderr_has("Start it again");
         old.echo("goes on").unwrap();
+        cannot_use(&lab, &sandbox, "shared.example.com");
 
         write("[\"shared.example.com\"]");
         lab.egresswall("trust").succeeds();
         lab.egresswall("reload").succeeds().stdout_has("Connections reset: 1");
         was_reset(&old);
         stream(&sandbox, "shared.example.com");
+        cannot_use(&lab, &sandbox, "ok.example.com");
     }
 }
 
@@ -113,7 +115,7 @@ fn a_named_policy_that_the_command_could_have_opened_is_not_read_again() {
     lab.sh("mv next.toml named.toml").succeeds();
 
     lab.egresswall("reload").fails().stderr_has("was replaced");
-    assert!(sandbox.resolve("ok.example.com").is_empty());
+    cannot_use(&lab, &sandbox, "ok.example.com");
 }
 
 #[test]
@@ -132,9 +134,10 @@ fn a_full_disk_keeps_no_rule_in_force() {
     daemon.root("reload").output();
 
     was_reset(&old);
+    cannot_use(&lab, &probe, "ok.example.com");
     daemon.stop(Signal::KILL);
     daemon.start();
-    assert!(probe.resolve("ok.example.com").is_empty());
+    cannot_use(&lab, &probe, "ok.example.com");
 }
 
 #[test]
@@ -150,13 +153,17 @@ fn leaving_audit_mode_ends_what_only_it_let_through() {
     daemon.root("reload").succeeds();
     let probe = lab.workload_probe("service");
     let allowed = stream(&probe, "ok.example.com");
-    let unlisted =
-        [stream(&probe, "shared.example.com"), probe.connect(OTHER.both(443)[0]).unwrap()];
+    let [v4, v6] = OTHER.both(443).map(|to| probe.connect(to).unwrap());
+    let unlisted = [stream(&probe, "shared.example.com"), v4, v6];
 
     daemon.allow("service", &["ok.example.com"]);
     daemon.root("reload").succeeds();
 
     unlisted.iter().for_each(was_reset);
+    let wire = lab.wire();
+    assert!(unlisted.iter().all(|socket| socket.send("late").is_err()) && !wire.carried("late"));
+    cannot_reach_other(&lab, &probe);
+    cannot_use(&lab, &probe, "shared.example.com");
     allowed.echo("goes on").unwrap();
 }
 

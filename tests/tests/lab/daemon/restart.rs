@@ -86,11 +86,11 @@ fn a_stopped_daemon_opens_nothing_until_it_is_removed() {
     daemon.stop(Signal::TERM);
     // A private engine sweeps, and must leave the daemon's sandboxes alone.
     lab.run("", "true").succeeds();
-    assert_eq!(probe.connect(OTHER.both(443)[0]).err(), Some(Errno::REFUSED));
+    super::cannot_reach_other(&lab, &probe);
 
     daemon.root("daemon --remove").succeeds();
     assert_eq!(run.wait().code, 128 + 9);
-    probe.echo(OTHER.both(443)[0], "free").unwrap();
+    super::reaches_other(&probe);
     probe.finish();
     std::fs::remove_dir(lab.cgroup("service")).unwrap();
     lab.wait_until_clean();

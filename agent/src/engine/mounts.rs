@@ -1,4 +1,4 @@
-//! The caller's mount table.
+//! A process's mount table.
 
 use std::ffi::OsString;
 use std::fs;
@@ -13,12 +13,17 @@ pub struct HostMount {
     pub root: PathBuf,
     pub at: PathBuf,
     pub kind: String,
+    pub is_writable: bool,
 }
 
 impl HostMount {
     pub fn all() -> Result<Vec<Self>> {
-        let table = fs::read("/proc/self/mountinfo")
-            .context("cannot read /proc/self/mountinfo; mount /proc")?;
+        Self::read("/proc/self/mountinfo".as_ref())
+            .context("cannot read /proc/self/mountinfo; mount /proc")
+    }
+
+    pub fn read(mountinfo: &Path) -> std::io::Result<Vec<Self>> {
+        let table = fs::read(mountinfo)?;
         Ok(table.split(|&byte| byte == b'\n').filter_map(Self::parse).collect())
     }
 
@@ -32,12 +37,13 @@ impl HostMount {
         let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
         let kind = fields.iter().skip_while(|field| **field != b"-").nth(1)?;
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-        let [_, _, device, root, at, ..] = fields[..] else { return None };
+        let [_, _, device, root, at, options, ..] = fields[..] else { return None };
         Some(Self {
             device: text(device),
             root: unescape(root),
             at: unescape(at),
             kind: text(kind),
+            is_writable: options.starts_with(b"rw"),
         })
     }
 }

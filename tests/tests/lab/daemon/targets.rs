@@ -1,0 +1,116 @@
+//! What the configuration declares, when all is not well. Scripts stand in for systemctl and docker.
+
+use std::os::unix::net::UnixDatagram;
+
+use lab::{BIN, Lab, OK, OTHER, Signal, wait_until};
+
+use super::{cannot_reach_other, cannot_use, stream};
+
+fn declare(kind: &str, target: &str, policy: &str) -> String {
+    format!("[[attach]]\n{kind} = \"{target}\"\npolicy = \"{policy}.toml\"\n")
+}
+
+fn stand_in(lab: &Lab, program: &str, script: &str) {
+    lab.write(format!("{BIN}/{program}"), format!("#!/bin/sh\n{script}\n"));
+    lab.sh(format!("chmod +x {BIN}/{program}")).succeeds();
+}
+
+#[test]
+fn a_bad_policy_at_boot_closes_its_target_and_no_other() {
+    let lab = Lab::new();
+    let _echo = lab.internet.echo([OK.both(443), OTHER.both(443)].concat());
+    lab.write("/etc/egresswall/good.toml", "network.allow = ['ok.example.com']");
+    lab.write("/etc/egresswall/bad.toml", "network.alow = ['ok.example.com']");
+    let [bad, good] = ["bad", "good"].map(|name| lab.workload_probe(name));
+    let tables = declare("cgroup", "/bad", "bad") + &declare("cgroup", "/good", "good");
+
+    let daemon = lab.daemon(&format!("host_policy = 'host.toml'\n{tables}"));
+
+    let sandbox = lab.sandbox("--name run --allow ok.example.com");
+    for probe in [&bad, &*sandbox] {
+        cannot_reach_other(&lab, probe);
+        cannot_use(&lab, probe, "ok.example.com");
+    }
+    stream(&good, "ok.example.com");
+    assert_eq!(daemon.sandboxes()[0]["state"], "closed");
+    daemon.root("status").exits(1).stdout_has("bad.toml:1").stdout_has("host.toml");
+
+    ["bad", "host"].iter().for_each(|name| daemon.allow(name, &["ok.example.com"]));
+    daemon.root("reload").succeeds();
+    daemon.root("status").succeeds();
+    stream(&bad, "ok.example.com");
+    stream(&sandbox, "ok.example.com");
+}
+
+#[test]
+fn a_stop_with_nothing_running_keeps_the_last_good_configuration() {
+    let lab = Lab::new();
+    lab.write("/etc/egresswall/none.toml", "");
+    let mut daemon = lab.daemon(&declare("cgroup", "/service", "none"));
+    daemon.stop(Signal::TERM);
+    daemon.configure("nonsense");
+
+    daemon.start();
+
+    let probe = lab.workload_probe("service");
+    wait_until("it is guarded", || daemon.sandboxes()[0]["events"].is_string());
+    cannot_reach_other(&lab, &probe);
+}
+
+#[test]
+fn a_unit_is_followed_into_another_slice_while_docker_hangs() {
+    let lab = Lab::new();
+    lab.write("/etc/egresswall/none.toml", "");
+    let unit = "Id=memory.service LoadState=loaded Slice=system.slice PAMName=login";
+    stand_in(&lab, "systemctl", &format!("printf '%s\\n' {unit}"));
+    stand_in(&lab, "docker", "exec sleep 600");
+    let tables = declare("container", "slow", "none") + &declare("unit", "memory.service", "none");
+    let daemon = lab.daemon(&tables);
+    daemon.root("status").exits(1).stdout_has("has not yet said");
+
+    let probe = lab.workload_probe("agents.slice/_memory.service");
+
+    let notes = |index: usize| daemon.sandboxes()[index]["notes"].to_string();
+    wait_until("it is guarded", || daemon.sandboxes()[0]["events"].is_string());
+    cannot_reach_other(&lab, &probe);
+    wait_until("its settings are known", || notes(0).contains("PAMName"));
+    assert!(notes(1).contains("has not yet said"), "{}", notes(1));
+}
+
+#[test]
+fn a_read_only_log_directory_is_not_called_healthy() {
+    let lab = Lab::new();
+    lab.sh("mkdir /srv/log && mount -t tmpfs -o ro none /srv/log").succeeds();
+
+    lab.daemon("").root("status").exits(1).stdout_has("/srv/log is read-only");
+}
+
+#[test]
+fn systemd_is_given_the_listeners_of_fifty_sandboxes_at_most() {
+    let lab = Lab::new();
+    lab.write("/etc/egresswall/none.toml", "");
+    let systemd = lab.client.enter(|| UnixDatagram::bind("/run/notify")).unwrap();
+    systemd.set_read_timeout(Some(lab::PATIENCE)).unwrap();
+    let stored = std::thread::spawn(move || {
+        let mut bytes = [0; 256];
+        let messages = std::iter::repeat_with(|| {
+            let length = systemd.recv(&mut bytes).unwrap();
+            String::from_utf8_lossy(&bytes[..length]).into_owned()
+        });
+        let early = messages.take_while(|message| !message.contains("READY=1"));
+        early.filter(|it| it.contains("FDSTORE=1") && !it.contains("control")).count()
+    });
+    let mut daemon = lab.daemon("");
+    daemon.stop(Signal::TERM);
+    let tables = (0..52).map(|n| {
+        lab.cgroup(&format!("n{n}"));
+        declare("cgroup", &format!("/n{n}"), "none")
+    });
+    daemon.configure(&tables.collect::<String>());
+    daemon.env("NOTIFY_SOCKET", "/run/notify");
+
+    daemon.start();
+
+    assert_eq!(stored.join().unwrap(), 50);
+    assert!(daemon.sandboxes().iter().all(|sandbox| sandbox["state"] == "guarded"));
+}
