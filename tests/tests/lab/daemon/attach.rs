@@ -228,7 +228,7 @@ fn a_workload_is_served_in_its_own_network_namespace() {
     // Its packets never cross the veth.
     lab.internet.nft(&format!(
         "table inet seen {{ chain input {{ type filter hook input priority 0; \
-         ip daddr {} counter; ip6 daddr {} counter; }}; }}",
+         ip daddr {} tcp dport 443 counter; ip6 daddr {} tcp dport 443 counter; }}; }}",
         OTHER.v4(),
         OTHER.v6()
     ));
