@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::bypass::Inspection;
+use super::bypass::{self, Inspection};
 use super::place::{self, Belief};
 use super::target::{self, Found, Lookup, NotRunning};
 use super::unit::{self, Unit};
@@ -105,12 +105,7 @@ impl Entry {
         let target = &self.attachment.target;
         let is_starting = Cgroup(cgroup).processes().any(|process| process.pid == caller);
         let findings = self.inspect(cgroup, unit.as_ref(), Some(caller).filter(|_| is_starting));
-        if !findings.is_empty() {
-            bail!(
-                "it could get round the firewall:\n  - {}",
-                Vec::from_iter(findings).join("\n  - ")
-            );
-        }
+        bypass::refuse(findings)?;
         let advice = match target {
             Target::Unit(unit) if !is_starting && !unit.ends_with(".slice") => Some(format!(
                 "To guard it from its first packet at every start, add to the unit: \
@@ -144,12 +139,8 @@ impl Entry {
             "will be guarded when it starts"
         };
         let done = format!("{} {state}, as {}.", self.attachment.target, self.attachment.name);
-        let decrypting = self.sandbox.iter().filter(|sandbox| sandbox.policy().network.decrypts());
-        let bundles = decrypting.map(|sandbox| {
-            let bundle = sandbox.footprint.directory.join(crate::relay::BUNDLE);
-            format!("Its HTTP rules decrypt TLS. Have it trust the bundle {}", bundle.display())
-        });
-        Ok([done].into_iter().chain(bundles).chain(advice).collect())
+        let bundle = self.sandbox.as_deref().and_then(bundle_note);
+        Ok([done].into_iter().chain(bundle).chain(advice).collect())
     }
 
     /// Follows the target as it stops, starts and moves. Returns whether anything has changed.
@@ -349,6 +340,14 @@ impl Entry {
         status.notes.extend(self.failure.clone());
         Status { target: self.attachment.target.to_string(), ..status }
     }
+}
+
+/// What to tell of a sandbox that decrypts TLS.
+pub fn bundle_note(sandbox: &Sandbox) -> Option<String> {
+    sandbox.policy().network.decrypts().then(|| {
+        let bundle = sandbox.footprint.directory.join(crate::relay::BUNDLE);
+        format!("Its HTTP rules decrypt TLS. Have it trust the bundle {}", bundle.display())
+    })
 }
 
 const GAP: &str = "its cgroup was recreated, and ran unguarded until the daemon noticed. Have it attach \

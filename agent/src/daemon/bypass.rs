@@ -5,6 +5,7 @@ use std::fs::{self, Metadata};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use anyhow::{Result, ensure};
 use nix::unistd::{Group, User};
 use rustix::fs::{StatVfsMountFlags, fstatvfs};
 
@@ -102,6 +103,13 @@ struct Powers<'a> {
     mounted: Vec<PathBuf>,
     /// It may be any user but root.
     is_anyone: bool,
+}
+
+/// An error that lists the findings, if there are any.
+pub fn refuse(findings: BTreeSet<String>) -> Result<()> {
+    let list: String = findings.iter().map(|finding| format!("\n  - {finding}")).collect();
+    ensure!(findings.is_empty(), "it could get round the firewall:{list}");
+    Ok(())
 }
 
 /// What is wrong with a workload, each with its remedy.

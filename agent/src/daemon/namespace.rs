@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::bypass::Inspection;
+use super::attachments::bundle_note;
+use super::bypass::{self, Inspection};
 use super::config::read_policy;
 use crate::control::{Attachment, Target};
 use crate::engine::{self, Engine, NAME_FILES, NFTABLES_ALONE, Sandbox, State, Status};
@@ -28,12 +29,7 @@ impl Enclosure {
         );
         let enclosure = Self { sources: read_policy(&attachment.policy)?, attachment };
         enclosure.check_place()?;
-        let findings = Vec::from_iter(enclosure.inspect());
-        ensure!(
-            findings.is_empty(),
-            "it could get round the firewall:\n  - {}",
-            findings.join("\n  - ")
-        );
+        bypass::refuse(enclosure.inspect())?;
         Ok(enclosure)
     }
 
@@ -60,11 +56,7 @@ impl Enclosure {
             None => (engine.guard_namespace(name, sources)?, Vec::new()),
         };
         let done = format!("This network namespace, as {name}, is {NFTABLES_ALONE}.");
-        let bundle = sandbox.policy().network.decrypts().then(|| {
-            let bundle = sandbox.footprint.directory.join(crate::relay::BUNDLE);
-            format!("Its HTTP rules decrypt TLS. Have it trust the bundle {}", bundle.display())
-        });
-        Ok([done].into_iter().chain(bundle).chain(notes).collect())
+        Ok([done].into_iter().chain(bundle_note(&sandbox)).chain(notes).collect())
     }
 
     pub fn set_policy(&mut self, engine: &Engine, sources: Sources) -> Result<Vec<String>> {

@@ -70,7 +70,8 @@ fn a_workload_cannot_speak_by_joining_groups() {
 
         assert_eq!(join(&inside, family), Err(Errno::NOT_PERMITTED));
 
-        assert!(!is_joined() && !(family == lab::Family::V4 && reported(&v4)));
+        assert!(!is_joined());
+        assert!(family == lab::Family::V6 || !reported(&v4));
         // Other options reach the kernel, however long their value.
         inside.set_bytes(libc::SOL_SOCKET, libc::SO_BROADCAST, &[1; 9000]).unwrap();
         join(&outside, family).unwrap();

@@ -63,7 +63,7 @@ fn a_unit_is_followed_into_another_slice_while_docker_hangs() {
     lab.write("/etc/egresswall/none.toml", "");
     let unit = "Id=memory.service LoadState=loaded Slice=system.slice PAMName=login";
     stand_in(&lab, "systemctl", &format!("printf '%s\\n' {unit}"));
-    stand_in(&lab, "docker", "exec sleep 600");
+    stand_in(&lab, "docker", "trap '' TERM; exec sleep 600");
     let tables = declare("container", "slow", "none") + &declare("unit", "memory.service", "none");
     let daemon = lab.daemon(&tables);
     daemon.root("status").exits(1).stdout_has("has not yet said");
