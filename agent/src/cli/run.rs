@@ -52,8 +52,10 @@ impl Run {
         let identity = self.user.as_deref().map_or_else(Identity::caller, Identity::named)?;
         // Root has to reach its engine before it becomes the user. Anyone else may be asked for
         // a password, and should first hear of a mistake in the policy.
-        let early =
-            rustix::process::geteuid().is_root().then(control::engine_for_run).transpose()?;
+        let early = match control::engine_for_run()? {
+            None if rustix::process::geteuid().is_root() => Some(control::start_private()?),
+            running => running,
+        };
         identity.assume()?;
 
         let request = policy::Request { proxies: true, ..self.policy.request() };
@@ -70,7 +72,7 @@ impl Run {
 
         let outside = Outside::new(&policy, &plan)?;
 
-        let mut client = early.map_or_else(control::engine_for_run, Ok)?;
+        let mut client = early.map_or_else(control::start_private, Ok)?;
         let writable = plan.writable();
         let held = sandbox::fork(plan)?;
         let start = Start {

@@ -37,12 +37,13 @@ pub(super) fn agent_socket() -> Option<PathBuf> {
     Some(Footprint::agent_socket_beside(&own_events()?))
 }
 
-/// The engine of the sandbox that this process is in, or the daemon, or else a private one.
-pub fn engine_for_run() -> Result<Client> {
-    match Client::of_own_sandbox()? {
-        Some(client) => Ok(client),
-        None => Client::of_daemon()?.map_or_else(super::private::start_private, Ok),
-    }
+/// The engine of the sandbox that this process is in, or else the daemon, told to expect a start.
+pub fn engine_for_run() -> Result<Option<Client>> {
+    let mut client =
+        Client::of_own_sandbox()?.map_or_else(Client::of_daemon, |own| Ok(Some(own)))?;
+    // A failure shows at the start itself.
+    client.as_mut().map(|client| client.send(&Request::Prepare, None));
+    Ok(client)
 }
 
 pub struct Client {

@@ -21,7 +21,7 @@ const ENGINE_DIED: &str =
     "the engine has died. The sandbox stays closed: open connections go on, but no name resolves";
 
 /// Starts a private engine, through sudo unless this is root.
-pub(super) fn start_private() -> Result<Client> {
+pub fn start_private() -> Result<Client> {
     let (ours, theirs) = UnixStream::pair()?;
     let program = std::env::current_exe().context("cannot find this program's own file")?;
     let mut command = Command::new(&program);

@@ -12,6 +12,8 @@ use crate::relay::CallerTrust;
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
+    /// Says that a `Start` will follow. It has no answer.
+    Prepare,
     /// Guards a child of the caller, whose pidfd comes with the message. The sandbox lasts until
     /// `Finish` or a hang-up.
     Start(Box<Start>),

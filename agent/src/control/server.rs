@@ -186,6 +186,12 @@ impl Server {
                 *next = Some(Instant::now() + SANDBOX_GAP);
             }
             let outcome = match request {
+                Request::Prepare => {
+                    if peer.inside.is_none() {
+                        self.work(|| self.engine.prepare_launch()).await;
+                    }
+                    continue;
+                }
                 Request::Start(start) => return self.serve_run(wire, &peer, *start).await,
                 Request::Resume { id } => return self.resume_run(wire, &peer, SandboxId(id)).await,
                 Request::Watch { only } => return self.serve_watch(wire, &peer, only).await,

@@ -30,6 +30,16 @@ pub struct Launch<'a> {
 }
 
 impl Engine {
+    /// The first move between cgroups in a while waits for an RCU grace period, which is most of a
+    /// launch. Moving this process to where it is gets that over while `run` is still planning.
+    pub fn prepare_launch(&self) {
+        if let Ok(own) = Process::open(std::process::id())
+            && let Ok(Some(cgroup)) = own.cgroup()
+        {
+            own.move_into(&cgroup).ok();
+        }
+    }
+
     /// Makes a sandbox, and moves the child into it once it is guarded.
     pub fn launch(&self, launch: Launch<'_>) -> Result<Arc<Sandbox>> {
         let Launch { name, sources, child, outer, unix_guard, is_privileged } = launch;

@@ -42,6 +42,7 @@ pub fn row() {
             time("egresswall hook claude-code <call.json")
         })
         .beside("an empty Node script", Target::AtMost(1.0 / 15.0), || time("node empty.js"))
+        .beside("/bin/true", Target::None, || time("/bin/true"))
         .run(41);
     }
 }
