@@ -106,7 +106,7 @@ fn one_that_could_get_round_the_filter_is_refused() {
 fn resolvers_that_start_later_look_nothing_up_for_it() {
     let (lab, _echo) = host();
     let _finally = [Finally(&lab, STOP), Finally(&lab, "systemctl stop nscd")];
-    root(&lab, "systemctl stop nscd; rm -rf /run/nscd");
+    root(&lab, "systemctl stop nscd");
     let unit = guarded(&lab, "agent", "");
 
     root(&lab, "systemctl restart systemd-resolved nscd");
