@@ -2,22 +2,23 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
 
-use crate::shell::{Run, as_root, cargo, executable, target};
+use crate::shell::{Run, as_root, cargo, executable, find, target};
 use crate::{package, setup, vm};
 
 /// Each scenario's name, and what runs it.
 const SCENARIOS: &[(&str, Scenario)] = &[
     ("agent", agent),
-    ("systemd", in_debian),
-    ("docker", in_debian),
+    ("systemd", |e2e| in_debian(e2e, "")),
+    ("docker", docker),
     ("kubernetes-load", |e2e| crate::kubernetes::load(e2e.debug)),
     ("kubernetes", |e2e| crate::kubernetes::scenario(e2e.debug, &e2e.tests)),
 ];
 
 const CLAUDE_CODE: &str = "@anthropic-ai/claude-code@2.1.358";
+const DEVCONTAINER: &str = "@devcontainers/cli@0.88.0";
 
 type Scenario = fn(&E2e) -> Result<()>;
 
@@ -62,15 +63,26 @@ fn agent(e2e: &E2e) -> Result<()> {
     as_root(executable("test --no-run --test agent", "agent")?).args(&e2e.tests).run()
 }
 
+/// The guest gets the `devcontainer` command, and this machine's Node to run it.
+fn docker(e2e: &E2e) -> Result<()> {
+    setup::install(&[&[("nodejs", "node"), ("npm", "npm")]])?;
+    let prefix = target()?.join("tmp/devcontainer");
+    setup::npm(DEVCONTAINER, &prefix)?;
+    let cli = prefix.canonicalize()?.join("node_modules/.bin/devcontainer");
+    let node = find("node").context("node is missing")?.canonicalize()?;
+    let programs = vm::quoted(&[cli, node].map(|path| format!("/host{}", path.display())))?;
+    in_debian(e2e, &format!("ln -s {programs} /usr/local/bin\n"))
+}
+
 /// Runs the scenario's module of `tests/tests/e2e` in Debian 12, with the package at hand.
-fn in_debian(e2e: &E2e) -> Result<()> {
+fn in_debian(e2e: &E2e, preparation: &str) -> Result<()> {
     let package = match &e2e.package {
         Some(package) => package.canonicalize()?,
         None => package::build(None)?,
     };
     let tests = executable("test --no-run --test e2e", "e2e")?;
     let probe = executable("build --bin probe", "probe")?;
-    let mut job = "set -e\n".to_owned();
+    let mut job = format!("set -e\n{preparation}");
     for (from, to) in [(package, "egresswall.deb"), (tests, "e2e"), (probe, "bin/probe")] {
         let from = format!("/host{}", from.canonicalize()?.display());
         job += &format!("install -D {} /srv/{to}\n", shlex::try_quote(&from)?);
