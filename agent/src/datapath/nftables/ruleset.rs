@@ -146,6 +146,8 @@ impl Plan {
         let mut rules = vec![
             vec![PacketMark(ENGINE_MARK), NotBy(ROOT), goto("stop")],
             vec![PacketMark(ENGINE_MARK), Accept],
+            // What the relay gives a client, which is most of all packets.
+            vec![marked(RELAYED), Reply, ToLoopback, Accept],
         ];
         // Neighbour discovery and its multicast groups. No ordinary socket can send these.
         for types in [130..=136, 143..=143] {
