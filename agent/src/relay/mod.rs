@@ -23,6 +23,7 @@ mod origin;
 mod pool;
 mod request;
 mod route;
+mod splice;
 #[cfg(test)]
 mod tests;
 mod tls;

@@ -1,5 +1,6 @@
 //! Tells from a connection's first bytes what is spoken on it.
 
+use std::any::Any;
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -10,14 +11,15 @@ use bytes::{Buf, Bytes};
 use tokio::io::{
     AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf, copy_bidirectional_with_sizes,
 };
+use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::exchange::Face;
 use super::leg::Leg;
-use super::{BUFFER, Speech, Verdict, http, tls};
+use super::{BUFFER, Speech, Verdict, http, splice, tls};
 
-pub(super) trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+pub(super) trait Duplex: Any + AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: Any + AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 pub(super) type Stream = Box<dyn Duplex>;
 
 pub(super) async fn carry(leg: Leg, mut client: Stream) -> io::Result<()> {
@@ -62,9 +64,22 @@ pub(super) async fn carry(leg: Leg, mut client: Stream) -> io::Result<()> {
         Verdict::Refused(reason) => Err(io::Error::other(reason)),
         Verdict::Decrypt => tls::decrypt(leg, &claim.attempt, client).await,
         Verdict::Allowed | Verdict::Unchecked | Verdict::Excused => {
-            pass(client, leg.open().await?).await
+            let (Replay { opening, rest }, mut origin) = (*client, leg.open().await?);
+            origin.write_all(&opening).await?;
+            drop(opening);
+            match socket(&rest).zip(socket(&origin)) {
+                Some((client, origin)) if claim.attempt.speech == Speech::Tls => {
+                    splice::join(client, origin).await
+                }
+                _ => pass(rest, origin).await,
+            }
         }
     }
+}
+
+/// The stream's socket, if there is no layer over it.
+fn socket(stream: &Stream) -> Option<&TcpStream> {
+    (&**stream as &dyn Any).downcast_ref()
 }
 
 pub(super) async fn pass(mut client: Stream, mut origin: Stream) -> io::Result<()> {

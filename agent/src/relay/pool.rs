@@ -15,7 +15,7 @@ use super::http::{MAX_HEAD, MAX_HEADERS, MAX_STREAMS};
 use super::opening::Stream;
 use crate::policy::Name;
 
-/// How much of one download an HTTP/2 origin may send ahead of the client.
+/// How much of one download is held: in HTTP/1, half is read while half is written.
 const DOWNLOAD_WINDOW: u32 = 1 << 20;
 const MOST_IDLE: usize = 64;
 /// Shorter than most servers and address translators keep an idle connection.
@@ -36,7 +36,7 @@ impl One {
             .allow_spaces_after_header_name_in_responses(true)
             .allow_obsolete_multiline_headers_in_responses(true)
             .max_headers(MAX_HEADERS)
-            .max_buf_size(BUFFER)
+            .max_buf_size(DOWNLOAD_WINDOW as usize / 2)
             .handshake(TokioIo::new(stream))
             .await
             .map_err(io::Error::other)?;
