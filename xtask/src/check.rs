@@ -32,9 +32,11 @@ const ON_OLD_KERNEL: &[&str] = &[
 pub fn all() -> Result<()> {
     setup::install(&[setup::BUILD, setup::EXAMPLE, setup::LAB, setup::VM])?;
     // One build for every stage. It makes `egresswall` too, for that package's own tests.
-    let tests = timed("build", || executable("test --no-run", "lab"))?;
-    let unit = "test --no-fail-fast --workspace --exclude lab --exclude agent-ebpf --exclude manuals --exclude fuzz";
-    timed("unit tests", || cargo(unit).run())?;
+    let test = "test --features egresswall/kubernetes";
+    let tests = timed("build", || executable(&format!("{test} --no-run"), "lab"))?;
+    let unit = "--no-fail-fast --workspace --exclude lab --exclude agent-ebpf --exclude manuals \
+                --exclude fuzz";
+    timed("unit tests", || cargo(&format!("{test} {unit}")).run())?;
     timed("lab tests", || as_root(&tests).run())?;
     timed("lab tests on Linux 6.1", || on_old_kernel(&tests, &[]))
 }
