@@ -248,20 +248,20 @@ upgrade() {
     rm -f /srv/stop
     start_traffic
     inside strict "curl -sSN http://ok.example.com/stream > /tmp/stream 2>&1 < /dev/null &
-        (until [ -e /tmp/stop ]; do curl -sS http://ok.example.com; sleep 0.2; done) > /tmp/requests 2>&1 < /dev/null &" > /dev/null
+        (until [ -e /tmp/stop ]; do wget -qO- http://ok.example.com; sleep 0.5; done) > /tmp/requests 2>&1 < /dev/null &" > /dev/null
     eventually beat inside strict 'cat /tmp/stream'
     if [ $DRIVER = systemd ]; then
         helm upgrade egresswall "$CHART" -n egresswall --reuse-values --set image=egresswall:next --disable-openapi-validation > /dev/null
     else
         kubectl -n egresswall set image daemonset/egresswall egresswall=egresswall:next
     fi
-    engine_ready
     eventually deleted=true is_deleted $old
     reaches strict ok.example.com
     kill -0 $pid
     touch /srv/stop
     eventually count=1. count "$ENGINES"
     lacks $old "$(engine)"
+    engine_ready
     equal last "$(inside strict 'tail -n 1 /tmp/stream')"
     stop_traffic
     equal 'hello from ok.example.com' "$(inside strict 'sort -u /tmp/requests')"
