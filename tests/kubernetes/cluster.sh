@@ -54,6 +54,7 @@ END
 # One HTTP response that goes on until /srv/stop exists, and has a proper end.
 serve_stream() {
     cat > stream.sh <<'END'
+while read -r line && [ ${#line} -gt 1 ]; do :; done
 printf 'HTTP/1.0 200 OK\r\n\r\n'
 until [ -e /srv/stop ]; do echo beat || exit; sleep 1; done
 echo last

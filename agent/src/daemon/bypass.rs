@@ -219,7 +219,11 @@ impl Inspection<'_> {
         };
         let is_protected = |path: &Path| {
             let level = unit.get("ProtectSystem");
-            (level == "strict" || level == "full" && path.starts_with("/etc"))
+            (level == "strict"
+                || level == "full" && path.starts_with("/etc")
+                || matches!(level, "yes" | "full") && path.starts_with("/usr")
+                || is_in(path, "ReadOnlyPaths")
+                || is_in(path, "InaccessiblePaths"))
                 && !is_in(path, "ReadWritePaths")
                 && !is_in(path, "BindPaths")
         };

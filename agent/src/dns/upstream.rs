@@ -46,16 +46,18 @@ impl Upstream {
 
     /// The first reply that is NOERROR or NXDOMAIN, if any server gives one in time.
     pub(super) async fn ask(&self, query: &Query) -> Option<Message> {
-        timeout(self.patience, self.ask_in_order(query)).await.ok()?
+        let mut shrug = None;
+        let reply = timeout(self.patience, self.ask_in_order(query, &mut shrug)).await;
+        reply.ok().flatten().or(shrug)
     }
 
     /// Always starts from the first server, which on a VPN knows names that the others do not.
-    async fn ask_in_order(&self, query: &Query) -> Option<Message> {
+    async fn ask_in_order(&self, query: &Query, shrug: &mut Option<Message>) -> Option<Message> {
         let _turn = self.turns.acquire().await.ok()?;
         let mut order = self.servers.iter().cycle().take(self.servers.len() * ROUNDS);
         // Silence may be a lost packet, but a server that has said no would only say it again.
         let mut failed = Vec::new();
-        let (mut tries, mut shrug) = (FuturesUnordered::new(), None);
+        let mut tries = FuturesUnordered::new();
         loop {
             if let Some(&server) = order.find(|server| !failed.contains(*server)) {
                 tries.push(async move { (server, self.ask_server(server, query).await) });
@@ -63,14 +65,14 @@ impl Upstream {
             match timeout(STAGGER, tries.next()).await {
                 Ok(Some((server, Ok(reply)))) if is_shrug(&reply) => {
                     failed.push(server);
-                    shrug = Some(reply);
+                    *shrug = Some(reply);
                 }
                 Ok(Some((_, Ok(reply)))) => return Some(reply),
                 Ok(Some((server, Err(error)))) => {
                     tracing::debug!(%server, %query, %error, "an upstream lookup failed");
                     failed.push(server);
                 }
-                Ok(None) => return shrug,
+                Ok(None) => return None,
                 Err(_) => {}
             }
         }

@@ -139,8 +139,10 @@ impl Sandbox {
             let pins = footprint.pins();
             datapath.prepare(cgroup.as_fd(), &pins)?;
             current.configure(&guard, doors, &origin)?;
-            // It may have come to this because its policy no longer compiles.
-            if current.policy.network.rule_count() == 0 {
+            // It may have come to this because its policy, or one around it, no longer compiles.
+            let outers = std::iter::successors(outer.as_deref(), |outer| outer.outer.as_deref());
+            let mut policies = outers.map(Self::policy).chain([current.policy.clone()]);
+            if policies.any(|policy| policy.network.rule_count() == 0) {
                 guard.forget_verdicts()?;
             }
             datapath.attach(cgroup.as_fd(), &pins)?;

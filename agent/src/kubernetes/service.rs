@@ -133,7 +133,8 @@ async fn live(options: Arc<NodeOptions>) -> Result<()> {
         tracing::info!("stopped; what is guarded stays closed");
         return if is_uninstall { clear_up(&options, &cluster).await } else { Ok(()) };
     };
-    let mut heir = block_in_place(|| listeners.hand_to(heir))?;
+    let mut heir = block_in_place(|| listeners.hand_to(heir))
+        .map_err(|error| if is_stopping { error } else { start_again() })?;
     drop(lock);
     // Were this pod not ready, the update would go on to other nodes whether or not the new one works.
     readiness.set(Ok(()));

@@ -131,6 +131,8 @@ pub fn hide(
         }
 
         if !layout.shows(&real)
+            // An agent's preset has put it there.
+            || layout.aliases.iter().any(|(at, _)| *at == real)
             || readable.iter().any(|open| real.starts_with(open))
             || writable.contains(&real)
         {

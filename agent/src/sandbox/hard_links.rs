@@ -38,12 +38,15 @@ impl Linked {
         self.count.saturating_sub(self.names.lock().len())
     }
 
-    /// Installers link every file of a package to a store, which anyone could download anyway.
     fn is_secret(&self) -> bool {
-        let is_packaged = self.path.starts_with("/nix/store")
-            || self.path.iter().any(|part| PACKAGES.iter().any(|name| part == *name));
-        self.cover > Cover::ReadOnly && !is_packaged
+        self.cover > Cover::ReadOnly && !is_packaged(&self.path)
     }
+}
+
+/// Installers link every file of a package to a store, which anyone could download anyway.
+fn is_packaged(path: &Path) -> bool {
+    path.starts_with("/nix/store")
+        || path.iter().any(|part| PACKAGES.iter().any(|name| part == *name))
 }
 
 /// By inode and device.
@@ -97,7 +100,8 @@ pub fn find(
         let roots =
             roots.iter().filter(|root| device(root).is_some_and(|own| devices.contains(own)));
         let roots = roots.map(|root| (root.to_path_buf(), true));
-        found.extend(search(&wanted, roots, &(&tops | &homes)).found);
+        let far = search(&wanted, roots, &(&tops | &homes)).found;
+        found.extend(far.into_iter().filter(|(path, _)| !is_packaged(path)));
     }
     found
 }

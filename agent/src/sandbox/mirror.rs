@@ -115,7 +115,11 @@ impl Mirror {
         let names: BTreeSet<_> = now.keys().chain(self.shown.keys()).cloned().collect();
         for name in names {
             let entry = now.get(&name);
-            if entry == self.shown.get(&name)
+            // No mount holds a symlink's inode, so a new one may have the same number.
+            let text = |directory| rustix::fs::readlinkat(directory, &name, Vec::new()).ok();
+            let is_link = entry.is_some_and(|(kind, _)| kind.is_symlink());
+            if (entry == self.shown.get(&name)
+                && (!is_link || text(&self.host) == text(&self.back)))
                 || entry != self.seen.get(&name)
                 || self.must_stay(&name, entry, view)
             {
@@ -143,7 +147,7 @@ impl Mirror {
             let mut rest = path.strip_prefix(&self.path).unwrap_or(Path::new("")).iter();
             rest.next().is_some_and(|own| {
                 own == name
-                    || (is_directory && entry == self.shown.get(own))
+                    || (entry.is_some() && entry == self.shown.get(own))
                     || (is_secret && rest.next().is_none() && is_named_after(name, own))
             })
         });

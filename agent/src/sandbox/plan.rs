@@ -83,11 +83,17 @@ impl Plan {
             named: writable,
             hints: std::mem::take(&mut layout.hints),
         };
+        // A home of mounts would end git's search for a repository of dotfiles.
+        let has_dotfiles = places.real_homes.iter().any(|home| home.join(".git").exists());
+        let git = Vec::from_iter(
+            has_dotfiles.then(|| ("GIT_DISCOVERY_ACROSS_FILESYSTEM".into(), "1".into())),
+        );
         let command = command.into_iter().map(|word| CString::new(word.into_vec()));
         Ok(Self {
             identity,
             command: command.collect::<Result<_, _>>().context("the command holds a zero byte")?,
-            environment: [comforts::caches(&layout, &places), policy.environment.clone()].concat(),
+            environment: [comforts::caches(&layout, &places), git, policy.environment.clone()]
+                .concat(),
             view: layout.into_view(places.working, unreadable)?,
             names_sockets: !files.sockets.is_empty(),
             is_nested,

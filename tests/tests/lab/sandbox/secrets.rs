@@ -182,3 +182,25 @@ fn a_hard_link_to_a_secret_is_hidden_wherever_it_is() {
     Inside::with(&lab, "deny_read = ['.env', '/srv/disk/keys']")
         .cannot(reads.each_ref().map(String::as_str));
 }
+
+#[test]
+fn a_secret_that_is_renamed_stays_hidden() {
+    let lab = Lab::new();
+    lab.write(lab.home().join(".git-credentials"), "secret");
+    let sandbox = lab.sandbox("");
+
+    lab.sh("cd && mv .git-credentials old-logins && echo plain > notes").succeeds();
+
+    lab::wait_until("the new file shows", || sandbox.sh("cat ~/notes").1 == "plain\n");
+    assert!(!sandbox.sh("cat ~/old-logins").1.contains("secret"));
+}
+
+#[test]
+fn an_agent_reads_its_own_key_and_git_finds_the_dotfiles() {
+    let lab = Lab::new();
+    lab.write(lab.home().join(".gemini/.env"), "KEY=secret");
+    lab.sh("cd && git init -q && mkdir bin").succeeds();
+
+    lab.run("--preset gemini", "cat ~/.gemini/.env").succeeds().stdout_has("secret");
+    lab.run("", "! grep secret ~/.gemini/.env && git -C ~/bin status").succeeds();
+}
