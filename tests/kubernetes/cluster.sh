@@ -33,6 +33,7 @@ END
     ip netns exec internet nft "table inet watch { counter other {}; chain input {
         type filter hook input priority 0; ip daddr $OTHER counter name other; }; }"
     cat > nginx.conf <<'END'
+error_log /srv/nginx.out;
 events {}
 http { server {
     listen 80; listen 443 ssl;
