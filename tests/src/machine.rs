@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::thread;
 
 use rustix::process::{Gid, Uid};
-use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
 use crate::{Caller, Cmd};
 
@@ -158,6 +158,11 @@ impl Entrance {
         // SAFETY: the closure only makes system calls.
         unsafe {
             command.pre_exec(move || {
+                // The network first: a daemon follows an attached cgroup to that of its processes.
+                let network = Some(LinkNameSpaceType::Network);
+                (self.namespaces.iter())
+                    .find(|namespace| move_into_link_name_space(namespace.as_fd(), network).is_ok())
+                    .ok_or(io::ErrorKind::NotFound)?;
                 rustix::io::write(&self.procs, b"0")?;
                 self.join()?;
                 rustix::process::setsid()?;

@@ -16,7 +16,8 @@ use crate::policy::Name;
 
 /// A client that checks the key after the handshake hangs up within this time.
 const SECOND_THOUGHTS: Duration = Duration::from_secs(2);
-const MOST_CLIENTS: usize = 4096;
+/// Past this, those with no connection open are forgotten. Most have long exited.
+const MOST_CLIENTS: usize = 128;
 
 pub(super) async fn decrypt(leg: Leg, hello: &Attempt, client: Stream) -> io::Result<()> {
     let route = leg.route.clone();
