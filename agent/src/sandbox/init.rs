@@ -42,11 +42,13 @@ pub fn main(
     let signals = take_signals()?;
     let umask = rustix::process::umask(Mode::from_raw_mode(0o022));
     // The engine is at work meanwhile. It has to find this process alive, so a failure waits.
-    let prepared = prepare(plan, inherited);
+    // But where its programs guard Unix sockets, a listener has to be made inside the cgroup.
+    let may_begin = plan.view.sockets.is_empty() || !super::needs_unix_guard();
+    let prepared = may_begin.then(|| prepare(plan, inherited));
     let Some((Order::Start(guarded), _)) = channel.receive()? else {
         return Ok(SETUP_FAILED);
     };
-    let (mut built, reopened) = prepared?.unzip();
+    let (mut built, reopened) = prepared.unwrap_or_else(|| prepare(plan, inherited))?.unzip();
     let mut watch = None;
     if let Some(built) = &mut built {
         // Only now, so that the namespace's root is the cgroup that the engine moved us to.
