@@ -14,7 +14,6 @@ use super::protocol::line;
 use super::{Reply, Request, Start, Started, passing};
 use crate::engine::Footprint;
 
-pub const SOCKET_VARIABLE: &str = "EGRESSWALL_SOCKET";
 pub const EVENTS_VARIABLE: &str = "EGRESSWALL_EVENTS";
 /// How long a daemon may take to start.
 const START_WAIT: Duration = Duration::from_secs(30);
@@ -24,7 +23,7 @@ fn path_in(variable: &str) -> Option<PathBuf> {
 }
 
 pub fn daemon_socket() -> PathBuf {
-    path_in(SOCKET_VARIABLE).unwrap_or_else(|| "/run/egresswall/control.sock".into())
+    path_in("EGRESSWALL_SOCKET").unwrap_or_else(|| "/run/egresswall/control.sock".into())
 }
 
 /// The event file of the `run` sandbox that this process is in, if it is in one.

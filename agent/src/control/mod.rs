@@ -15,10 +15,7 @@ mod run;
 mod server;
 mod wire;
 
-pub use client::{
-    Client, EVENTS_VARIABLE, SOCKET_VARIABLE, daemon_socket, engine_for_run, out_of_turn,
-    own_events,
-};
+pub use client::{Client, EVENTS_VARIABLE, daemon_socket, engine_for_run, out_of_turn, own_events};
 pub use companion::Companion;
 pub use desk::{Job, Order, Plea, Question, Ruling, Seen, Term, Topic, approve};
 pub use feed::{Feed, own_feed, sync_events};

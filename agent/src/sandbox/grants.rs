@@ -14,6 +14,7 @@ use super::paths::{End, Resolved, children, resolve};
 use super::plan::Places;
 use super::view::{Socket, Source};
 use super::{git, mounts};
+use crate::control::daemon_socket;
 use crate::policy::{Filesystem, directory_in, printable_path};
 
 /// Where the kernel takes orders, such as a move to another cgroup.
@@ -233,9 +234,7 @@ pub fn sockets(layout: &mut Layout, policy: &Filesystem, places: &Places) -> Res
             bail!(planted("a socket's path", link, &resolved));
         }
         // `run` makes the connection, so the engine would take the command for the person.
-        let engines = directory_in(crate::control::SOCKET_VARIABLE)
-            .into_iter()
-            .chain(["/run/egresswall".into()]);
+        let engines = [places.working.join(daemon_socket()), "/run/egresswall".into()];
         ensure!(
             !engines.into_iter().any(|engine| resolved.real.starts_with(resolve(&engine).real)),
             "through {} the command could grant itself any host; remove it from `sockets`. `denials` and `request` work without it",

@@ -211,6 +211,18 @@ fn the_engines_socket_cannot_be_named() {
 }
 
 #[test]
+fn an_engines_socket_at_a_relative_path_cannot_be_named() {
+    let lab = Lab::new();
+    let _daemon = lab.daemon("");
+    let second_name = "touch ../engine && mount --bind /run/egresswall/control.sock ../engine";
+    lab.client.sh(second_name).dir(lab.project()).succeeds();
+
+    let run = run_with(&lab, "[filesystem]\nsockets = ['../engine']").words("-- true");
+
+    run.env("EGRESSWALL_SOCKET", "../engine").exits(125).stderr_has("could grant itself any host");
+}
+
+#[test]
 fn a_socket_as_a_standard_stream_carries_data_and_cannot_be_redirected() {
     let lab = Lab::new();
     let (mut ours, theirs) = lab.client.enter(|| {
