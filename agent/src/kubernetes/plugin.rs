@@ -87,21 +87,21 @@ fn add(config: &Value) -> Result<Value> {
 }
 
 fn admit(arrival: &Arrival) -> Result<()> {
-    let ask_engine = || call(arrival).ok();
-    if let Some(answer) = ask_engine() {
-        return answer;
-    }
+    let failure = match call(arrival) {
+        Ok(answer) => return answer,
+        Err(failure) => failure,
+    };
     let known = restore(POLICIES.as_ref()).unwrap_or_default();
     let unselected = restore(UNSELECTED.as_ref()).unwrap_or_default();
     let verdict = arrival.check_unselected(&known, &unselected, ask_server(arrival));
     let start = Instant::now();
     while verdict.is_err() && start.elapsed() < HANDOVER {
         std::thread::sleep(HANDOVER / 50);
-        if let Some(answer) = ask_engine() {
+        if let Ok(answer) = call(arrival) {
             return answer;
         }
     }
-    verdict
+    verdict.map_err(|refusal| anyhow!("{refusal:#} ({failure:#})"))
 }
 
 impl Arrival {
@@ -158,10 +158,10 @@ fn ask_server(arrival: &Arrival) -> Result<(Vec<EgressPolicy>, Option<Pod>)> {
 
 /// The inner result is the engine's answer.
 fn call(arrival: &Arrival) -> Result<Result<()>> {
-    let mut stream = UnixStream::connect(SOCKET).context("the engine is not running")?;
+    let mut stream = UnixStream::connect(SOCKET).context("its socket")?;
     stream.set_read_timeout(Some(PATIENCE))?;
     stream.write_all(format!("{}\n", json!(arrival)).as_bytes())?;
     let mut line = String::new();
-    BufReader::new(stream).read_line(&mut line).context("the engine does not answer")?;
+    BufReader::new(stream).read_line(&mut line).context("it does not answer")?;
     Ok(serde_json::from_str::<Result<(), String>>(&line)?.map_err(|why| anyhow!(why)))
 }
