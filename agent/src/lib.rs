@@ -26,4 +26,5 @@ pub mod relay;
 
 pub mod pins;
 
+mod accept;
 pub mod policy;

@@ -98,12 +98,7 @@ impl Server {
     pub async fn accept(self: Arc<Self>, listener: UnixListener, of_sandbox: Option<SandboxId>) {
         let listener = Foreign::from(listener);
         loop {
-            let Ok(stream) = listener.accept().await.map(|(stream, _)| Foreign::from(stream))
-            else {
-                // Out of descriptors, most likely.
-                tokio::time::sleep(Duration::from_millis(50)).await;
-                continue;
-            };
+            let stream = Foreign::from(crate::accept::next(|| listener.accept()).await.0);
             let peer = match of_sandbox.map(|id| self.engine.sandbox(id)) {
                 None => Peer::find(&stream, &self.engine),
                 Some(None) => continue,

@@ -32,7 +32,8 @@ pub fn serve(
     tasks: &mut JoinSet<()>,
 ) -> Result<()> {
     let unix = control::listen(&Path::new(RUNTIME).join(SOCKET), 0, 0o600)?;
-    tasks.spawn(accept(server.clone(), async move || Ok(unix.accept().await?.0)));
+    let served = server.clone();
+    tasks.spawn(async move { accept(served, || unix.accept()).await });
     if let Some(address) = address {
         let server = server.clone();
         tasks.spawn(async move {
@@ -43,22 +44,21 @@ pub fn serve(
                 }
                 tokio::time::sleep(PATIENCE).await;
             };
-            accept(server, async move || Ok(tcp.accept().await?.0)).await;
+            accept(server, || tcp.accept()).await;
         });
     }
     Ok(())
 }
 
-async fn accept<S>(server: Arc<Server>, next: impl AsyncFn() -> std::io::Result<S>)
+async fn accept<S, A, F>(server: Arc<Server>, next: impl Fn() -> F)
 where
+    F: Future<Output = std::io::Result<(S, A)>>,
     S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
     let room = Arc::new(Semaphore::new(SCRAPES));
     while let Ok(turn) = room.clone().acquire_owned().await {
-        match next().await {
-            Ok(stream) => drop(tokio::spawn(answer(stream, server.clone(), turn))),
-            Err(_) => tokio::time::sleep(PATIENCE).await,
-        }
+        let (stream, _) = crate::accept::next(&next).await;
+        tokio::spawn(answer(stream, server.clone(), turn));
     }
 }
 

@@ -11,7 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::request::{MAX_QUERY, Transport};
 use super::{Client, Resolver};
@@ -22,7 +22,6 @@ pub(super) const MAX_CONNECTIONS: usize = 128;
 const MAX_PIPELINED: usize = 64;
 /// How long a client may take to send a whole query, or to take a reply.
 const IDLE: Duration = Duration::from_secs(10);
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub(super) async fn serve(
     resolver: Arc<Resolver>,
@@ -34,14 +33,9 @@ pub(super) async fn serve(
     let mut connections = JoinSet::new();
     let mut is_closed = resolver.is_closed.subscribe();
     loop {
-        let accepted = tokio::select! {
+        let (stream, peer) = tokio::select! {
             _ = is_closed.changed() => break,
-            accepted = listener.accept() => accepted,
-        };
-        let Ok((stream, peer)) = accepted else {
-            // Out of descriptors, most likely. That passes.
-            sleep(ACCEPT_PAUSE).await;
-            continue;
+            accepted = crate::accept::next(|| listener.accept()) => accepted,
         };
         let place = places.clone().acquire_owned().await.map_err(io::Error::other)?;
         while connections.try_join_next().is_some() {}

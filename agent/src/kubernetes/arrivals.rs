@@ -27,10 +27,8 @@ impl Node {
     pub async fn accept(self: Arc<Self>, listener: UnixListener) -> Result<Infallible> {
         let mut calls = JoinSet::new();
         loop {
-            match listener.accept().await {
-                Ok((stream, _)) => drop(calls.spawn(self.clone().answer(stream))),
-                Err(_) => sleep(10 * LOOK).await,
-            }
+            let (stream, _) = crate::accept::next(|| listener.accept()).await;
+            calls.spawn(self.clone().answer(stream));
             while calls.try_join_next().is_some() {}
         }
     }

@@ -85,10 +85,7 @@ impl Successors {
     /// A connection to an engine of this generation or a later one. One that is cut off asks again.
     pub async fn next(&self, earliest: u64) -> tokio::net::UnixStream {
         loop {
-            let Ok((mut stream, _)) = self.0.accept().await else {
-                tokio::time::sleep(Duration::from_secs(1)).await;
-                continue;
-            };
+            let (mut stream, _) = crate::accept::next(|| self.0.accept()).await;
             if stream.read_u64().await.is_ok_and(|generation| generation >= earliest) {
                 return stream;
             }

@@ -61,23 +61,21 @@ impl Journal {
         let listener = TcpListener::from_std(sandbox.listen(ADDRESS)?)?;
         sandbox.spawn(async move {
             loop {
-                if let Ok((stream, _)) = listener.accept().await {
-                    let journal = &*self;
-                    let service = service_fn(|request: hyper::Request<_>| async move {
-                        let _turn = TURNS.acquire().await;
-                        let (status, body) =
-                            block_in_place(|| journal.answer(request.uri().path()));
-                        let mut response = Response::new(body);
-                        *response.status_mut() = status;
-                        Ok::<_, Infallible>(response)
-                    });
-                    let mut http = http1::Builder::new();
-                    let connection = http
-                        .keep_alive(false)
-                        .half_close(true)
-                        .serve_connection(TokioIo::new(stream), service);
-                    tokio::time::timeout(PATIENCE, connection).await.ok();
-                }
+                let (stream, _) = crate::accept::next(|| listener.accept()).await;
+                let journal = &*self;
+                let service = service_fn(|request: hyper::Request<_>| async move {
+                    let _turn = TURNS.acquire().await;
+                    let (status, body) = block_in_place(|| journal.answer(request.uri().path()));
+                    let mut response = Response::new(body);
+                    *response.status_mut() = status;
+                    Ok::<_, Infallible>(response)
+                });
+                let mut http = http1::Builder::new();
+                let connection = http
+                    .keep_alive(false)
+                    .half_close(true)
+                    .serve_connection(TokioIo::new(stream), service);
+                tokio::time::timeout(PATIENCE, connection).await.ok();
                 tokio::time::sleep(GAP).await;
             }
         });

@@ -3,7 +3,6 @@
 use std::io::Read;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
@@ -24,10 +23,7 @@ impl Readiness {
         let served = readiness.clone();
         tokio::spawn(async move {
             loop {
-                let Ok((mut probe, _)) = listener.accept().await else {
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                    continue;
-                };
+                let (mut probe, _) = crate::accept::next(|| listener.accept()).await;
                 let answer = served.0.lock().clone().unwrap_or(READY.to_owned());
                 probe.write_all(answer.as_bytes()).await.ok();
             }
