@@ -75,7 +75,9 @@ fn is_allowed(skb: Skb, packet: &Packet, socket: &mut Socket) -> bool {
     let contact = contact(skb, to);
     let now = Flow { generation: kernel::config().generation, seconds: seconds() };
     // A flow outlives the pin that it began with, but not the policy.
-    if let Some(flow) = FLOWS.get(&contact).filter(|flow| flow.generation == now.generation) {
+    if let Some(flow) = FLOWS.get(&contact).filter(|flow| flow.generation == now.generation)
+        && !decide::is_overdue(contact.sandbox)
+    {
         // Looking its pin up now and then has the engine renew it, for the next policy's sake.
         if flow.seconds != now.seconds {
             flow.seconds = now.seconds;

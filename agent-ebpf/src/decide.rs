@@ -1,15 +1,25 @@
 //! Looks a destination up in the sandbox's rules and pins.
 
-use agent_common::maps::{Endpoint, PinKey};
+use agent_common::maps::{Endpoint, PinKey, SandboxId};
 use agent_common::{Access, Protocol};
 
-use crate::kernel::{self, Handshake, NAMES, PINS, port_access};
+use crate::kernel::{self, DEADLINES, Handshake, NAMES, PINS, port_access};
+
+/// Whether a timed grant has ended with no engine to take it out. The programs cannot tell its
+/// rule from the others, so none holds until an engine has.
+#[inline(always)]
+pub fn is_overdue(sandbox: SandboxId) -> bool {
+    DEADLINES.get(&sandbox).is_some_and(|deadline| kernel::date() > *deadline)
+}
 
 /// What may be spoken to a destination. An address rule that covers it has the last word, but
 /// cannot take a name's traffic past the relay.
 #[inline(never)]
 pub fn access(to: &Endpoint, protocol: u8) -> Access {
     let config = kernel::config();
+    if is_overdue(config.sandbox) {
+        return Access::NONE;
+    }
     let by_address = kernel::prefix(config.rules, &to.address)
         .map_or(Access::NONE, |ports| port_access(ports, protocol, to.port));
     let by_name = match PINS.get(&PinKey { sandbox: config.sandbox, address: to.address }) {

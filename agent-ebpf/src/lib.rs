@@ -60,10 +60,31 @@ fn create(context: SockContext) -> i32 {
     }
 }
 
+/// For an attached workload. A `run` has a seccomp filter for these options.
 #[cgroup_sockopt(setsockopt)]
 fn setsockopt(context: SockoptContext) -> i32 {
-    let is_refused = sockets::joins_group(kernel::option(&context)) && kernel::config().audit == 0;
-    if is_refused { DROP } else { PASS }
+    on_option(kernel::option(&context).1)
+}
+
+/// The same for 32-bit calls, which pass that hook by.
+#[lsm_cgroup(hook = "socket_setsockopt")]
+fn any_setsockopt(context: LsmContext) -> i32 {
+    on_option((context.arg(1), context.arg(2)))
+}
+
+#[inline(always)]
+fn on_option(option: (i32, i32)) -> i32 {
+    if sockets::joins_group(option) && kernel::config().audit == 0 { DROP } else { PASS }
+}
+
+/// For a `run`. Programs set these options out of habit, so the call succeeds and does nothing.
+#[cgroup_sockopt(setsockopt)]
+fn own_ports(context: SockoptContext) -> i32 {
+    let (sock, option) = kernel::option(&context);
+    if sockets::shares_port(sock, option) && kernel::config().audit == 0 {
+        kernel::skip_option(&context);
+    }
+    PASS
 }
 
 /// Defines a hook on a socket call for both IP versions.

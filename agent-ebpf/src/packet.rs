@@ -26,7 +26,10 @@ pub struct Packet {
 /// Whether a TCP socket's packet has no IP options or extension headers.
 #[inline(always)]
 pub fn is_plain_tcp(skb: Skb) -> bool {
-    if skb.is_v4() { skb.byte(0) == Some(0x45) } else { skb.byte(6) == Some(Protocol::Tcp as u8) }
+    let mut words = [0; 2];
+    let is_read = skb.words(0, &mut words);
+    let [[first, ..], [_, _, next, _]] = words.map(u32::to_ne_bytes);
+    is_read && if skb.is_v4() { first == 0x45 } else { next == Protocol::Tcp as u8 }
 }
 
 impl Packet {

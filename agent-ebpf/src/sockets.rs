@@ -37,6 +37,14 @@ pub fn joins_group((level, name): (i32, i32)) -> bool {
     matches!((level, name), (IP | IPV6, 42 | 46) | (IP, 35 | 39) | (IPV6, 20 | 27))
 }
 
+/// Whether a socket option lets a UDP socket share its port. Which of two sockets gets a datagram
+/// is settled only after we have looked, and the other may be a service's outside.
+#[inline(always)]
+pub fn shares_port(sock: Sock, option: (i32, i32)) -> bool {
+    // SO_REUSEADDR and SO_REUSEPORT.
+    matches!(option, (kernel::SOL_SOCKET, 2 | 15)) && sock.is_udp()
+}
+
 /// The socket's storage, marked as this sandbox's.
 #[inline(always)]
 pub fn adopt(sock: Sock) -> Option<&'static mut Socket> {

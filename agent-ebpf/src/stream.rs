@@ -18,6 +18,10 @@ const TCP: u8 = Protocol::Tcp as u8;
 pub fn egress(skb: Skb, sock: Sock) -> bool {
     let Some(socket) = sockets::adopt(sock) else { return false };
     let peer = sock.peer();
+    let is_direct = matches!(socket.state, State::OPEN | State::HELLO | State::SETTLING);
+    if is_direct && decide::is_overdue(socket.sandbox) {
+        return false;
+    }
     // Nearly every segment ends here.
     if socket.state == State::OPEN
         && socket.peer.port != 0
@@ -44,7 +48,6 @@ pub fn egress(skb: Skb, sock: Sock) -> bool {
     if socket.peer.port == 0 {
         (socket.peer, socket.start) = (peer, packet.sequence);
         // The engine resets what a new policy forbids, but cannot see a socket before its SYN.
-        let is_direct = matches!(socket.state, State::OPEN | State::HELLO);
         if is_direct
             && socket.generation != kernel::config().generation
             && decide::access(&socket.destination, TCP) != socket.access

@@ -12,7 +12,7 @@ use crate::{setup, vm};
 const ON_OLD_KERNEL: &[&str] = &[
     "controls::",
     "datapath::",
-    "daemon::attach::a_workload_cannot_speak",
+    "daemon::attach::a_workload_cannot",
     "daemon::attach::earlier",
     "daemon::reload::a_removed",
     "daemon::restart::a_restart",
@@ -50,7 +50,7 @@ pub fn old_kernel(arguments: &[String]) -> Result<()> {
 }
 
 fn on_old_kernel(tests: &Path, arguments: &[String]) -> Result<()> {
-    let mut command = vec![tests.display().to_string()];
+    let mut command = vec![tests.display().to_string(), "--include-ignored".to_owned()];
     if arguments.is_empty() {
         command.extend(ON_OLD_KERNEL.iter().map(ToString::to_string));
     }

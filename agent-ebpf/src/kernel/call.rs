@@ -6,9 +6,9 @@ use aya_ebpf::bindings::bpf_sock_addr;
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::programs::SockAddrContext;
 
+use super::SOL_SOCKET;
 use super::sock::{self, Sock, field};
 
-const SOL_SOCKET: i32 = 1;
 const SO_MARK: i32 = 36;
 
 pub struct Call<const V6: bool>(*mut bpf_sock_addr);

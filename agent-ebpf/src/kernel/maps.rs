@@ -173,6 +173,9 @@ pub static REPEATS: Recent<Kind, u64> = Map::new();
 static LOGGED: Hash<Kind, u64> = Map::new();
 #[btf_map]
 pub static BUDGETS: Hash<SandboxId, Budget> = Map::new();
+/// For a sandbox that has a timed grant: when its rules lapse, in nanoseconds of TAI.
+#[btf_map]
+pub static DEADLINES: Hash<SandboxId, u64> = Map::new();
 #[btf_map]
 static REPORTS: RingBuf<Report, 4096> = RingBuf::new();
 

@@ -17,8 +17,9 @@ use aya_ebpf::helpers::generated as helper;
 pub use call::Call;
 pub use maps::*;
 pub use skb::Skb;
-pub use sock::{Sock, created, created_unix, option, unix_listener, unix_receiver};
+pub use sock::{Sock, created, created_unix, option, skip_option, unix_listener, unix_receiver};
 
+pub const SOL_SOCKET: i32 = 1;
 pub const ECONNREFUSED: i32 = 111;
 pub const EPROTONOSUPPORT: i32 = 93;
 
@@ -35,6 +36,13 @@ pub fn fail(errno: i32) -> i32 {
 pub fn now() -> u64 {
     // SAFETY: it takes no pointer.
     unsafe { helper::bpf_ktime_get_boot_ns() }
+}
+
+/// Nanoseconds of TAI, which is the wall clock without its leap seconds.
+#[inline(always)]
+pub fn date() -> u64 {
+    // SAFETY: it takes no pointer.
+    unsafe { helper::bpf_ktime_get_tai_ns() }
 }
 
 /// Notes the calling process.

@@ -66,18 +66,19 @@ impl Skb {
         (result == 0).then_some(byte)
     }
 
-    /// Copies words in network order, and returns whether the packet was long enough.
+    /// Copies words of the headers in network order, and returns whether they were long enough.
+    /// Unlike a payload, headers can be read in place.
     #[inline(always)]
     pub fn words<const N: usize>(self, offset: u32, into: &mut [u32; N]) -> bool {
-        // SAFETY: the size is that of the buffer.
-        unsafe {
-            helper::bpf_skb_load_bytes(
-                self.0.cast(),
-                offset,
-                into.as_mut_ptr().cast(),
-                N as u32 * 4,
-            ) == 0
+        let start = field!(self.0, data) as usize + offset as usize;
+        if start + 4 * N > field!(self.0, data_end) as usize {
+            return false;
         }
+        for (index, word) in into.iter_mut().enumerate() {
+            // SAFETY: it lies before the end.
+            *word = unsafe { (start as *const u32).add(index).read_volatile() };
+        }
+        true
     }
 
     /// Shows `look` the socket on this host that would get a packet `from` → `to`.

@@ -170,15 +170,27 @@ pub fn created(context: &SockContext) -> Sock {
     Sock(context.sock)
 }
 
-/// The level and name of an option that is being set.
+/// The socket whose option is being set, and that option's level and name.
 #[inline(always)]
-pub fn option(context: &SockoptContext) -> (i32, i32) {
+pub fn option(context: &SockoptContext) -> (Sock, (i32, i32)) {
     // An older kernel would refuse a value of over a page. Zero has it use the caller's own.
     if field!(context.sockopt, optlen) > 4096 {
-        // SAFETY: the hook may write this field.
-        unsafe { (&raw mut (*context.sockopt).optlen).write_volatile(0) };
+        set_length(context, 0);
     }
-    (field!(context.sockopt, level), field!(context.sockopt, optname))
+    let sock = Sock(field!(context.sockopt, __bindgen_anon_1.sk));
+    (sock, (field!(context.sockopt, level), field!(context.sockopt, optname)))
+}
+
+/// Has the call succeed without setting the option.
+#[inline(always)]
+pub fn skip_option(context: &SockoptContext) {
+    set_length(context, -1);
+}
+
+#[inline(always)]
+fn set_length(context: &SockoptContext, length: i32) {
+    // SAFETY: the hook may write this field.
+    unsafe { (&raw mut (*context.sockopt).optlen).write_volatile(length) };
 }
 
 /// The start of the kernel's `struct socket`. Were `sk` elsewhere, the verifier would say so.

@@ -55,6 +55,15 @@ impl Guard {
         }
     }
 
+    /// Readies a connection that the relay has accepted.
+    pub fn welcome(&self, client: BorrowedFd<'_>) -> io::Result<()> {
+        match self {
+            // It inherits the listener's filter, and has no more use for it.
+            Self::Cgroup(_) => socket2::SockRef::from(&client).detach_filter(),
+            Self::Namespace(_) => super::nftables::segments::enlarge(client),
+        }
+    }
+
     /// The map that holds each socket's verdict.
     pub(super) fn sockets_fd(&self) -> io::Result<RawFd> {
         match self {

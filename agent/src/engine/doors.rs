@@ -44,6 +44,8 @@ impl Listeners {
             prepare(&socket)?;
             socket.bind(&address.into())?;
             if kind == Type::STREAM {
+                // Loopback is never congested, and a host's own choice may pace each packet with a timer.
+                socket.set_tcp_congestion(b"reno")?;
                 socket.listen(BACKLOG)?;
             }
             Ok(socket)

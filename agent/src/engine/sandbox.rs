@@ -146,9 +146,20 @@ impl Sandbox {
                 guard.forget_verdicts()?;
             }
             datapath.attach(cgroup.as_fd(), &pins)?;
-            // A `run` has a seccomp filter for these.
             if let Origin::Attached(_) = origin {
-                datapath.attach_options(cgroup.as_fd(), &pins)?;
+                datapath.attach_groups(cgroup.as_fd(), &pins)?;
+                // A kernel can have the module, and yet no way to attach to its hooks.
+                if host::has_bpf_lsm()
+                    && let Err(error) = datapath.attach_groups_32(cgroup.as_fd(), &pins)
+                {
+                    let error = anyhow::Error::from(error);
+                    tracing::warn!(
+                        sandbox = name,
+                        "32-bit calls can join multicast groups: {error:#}"
+                    );
+                }
+            } else {
+                datapath.attach_ports(cgroup.as_fd(), &pins)?;
             }
             unix_guarded
                 && host::has_bpf_lsm()

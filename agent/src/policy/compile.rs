@@ -93,6 +93,7 @@ pub(super) fn compile(sources: &Sources, extent: Extent) -> Result<Policy, Error
         reviewer: draft.reviewer,
         environment: draft.environment.into_iter().collect(),
         files: sources.paths.iter().map(Into::into).collect(),
+        deadline: sources.deadline(),
     })
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Problem};
@@ -12,6 +12,8 @@ use super::text::{printable_path, quoted};
 use super::{Destination, Host, Policy, Reason, Refusal, RuleRef};
 
 const LONGEST_RULE: usize = 400;
+/// How long an engine has to end a grant.
+const GRACE: SignedDuration = SignedDuration::from_secs(3);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
@@ -125,6 +127,10 @@ impl Sources {
 
     pub fn grants(&self) -> &[Grant] {
         &self.grants
+    }
+
+    pub(super) fn deadline(&self) -> Option<Timestamp> {
+        self.grants.iter().filter_map(|grant| grant.until).min()?.checked_add(GRACE).ok()
     }
 
     pub fn with_grants(&self, grants: impl IntoIterator<Item = Grant>) -> Self {

@@ -97,6 +97,9 @@ pub struct Policy {
     /// The policy files, by absolute path: both as they were named and with links resolved.
     pub files: Vec<PathBuf>,
     pub warnings: Vec<Warning>,
+    /// Soon after its first timed grant ends. An engine has replaced the policy by then; if none
+    /// has, the kernel stops honouring it.
+    pub deadline: Option<jiff::Timestamp>,
 }
 
 impl Policy {
@@ -123,6 +126,7 @@ impl Policy {
             return Err(Problem::new(message, "Use the mode \"enforce\".").into());
         }
         self.network = self.network.within(&ceiling.network);
+        self.deadline = self.deadline.into_iter().chain(ceiling.deadline).min();
         Ok(self)
     }
 

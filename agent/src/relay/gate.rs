@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
 
 use agent_common::Access;
 use hyper::{Method, Uri};
@@ -14,6 +15,9 @@ use crate::policy::Name;
 pub trait Gate: Send + Sync + 'static {
     /// Where a client meant to go. Without an answer it is no client of this sandbox.
     fn flow(&self, peer: SocketAddr, listener_port: u16) -> Option<Flow>;
+
+    /// Readies a client's socket, before anything is sent on it.
+    fn welcome(&self, client: BorrowedFd<'_>);
 
     /// Decides by the present policy, and logs the outcome.
     fn judge(&self, flow: &Flow, attempt: &Attempt) -> Verdict;

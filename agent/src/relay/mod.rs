@@ -29,6 +29,7 @@ mod tests;
 mod tls;
 
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,7 +37,6 @@ use socket2::SockRef;
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
-use tokio::time::sleep;
 
 pub use self::authority::Keys;
 pub use self::bundle::{BUNDLE, CallerTrust};
@@ -45,7 +45,6 @@ use self::route::Route;
 
 /// How much is held of each direction of a connection.
 const BUFFER: usize = 128 << 10;
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 const BUSY: &str = "HTTP/1.1 503 Service Unavailable\r\nConnection: close\r\n\r\n";
 
 /// For each sandbox.
@@ -141,23 +140,17 @@ async fn accept(relay: Arc<Relay>, listener: std::net::TcpListener) -> io::Resul
     let mut connections = JoinSet::new();
     let mut is_retired = relay.is_retired.clone();
     loop {
-        let accepted = tokio::select! {
+        let (client, peer) = tokio::select! {
             biased;
             Ok(_) = is_retired.wait_for(|is_retired| *is_retired) => break,
-            accepted = listener.accept() => accepted,
-        };
-        let Ok((client, peer)) = accepted else {
-            // Out of descriptors, most likely. That passes.
-            sleep(ACCEPT_PAUSE).await;
-            continue;
+            accepted = crate::accept::next(|| listener.accept()) => accepted,
         };
         while connections.try_join_next().is_some() {}
         let changes = relay.gate.changes();
         let Some(flow) = relay.gate.flow(peer, listener_port) else {
             continue;
         };
-        // The stream inherits the listener's filter, if there is one, and has no more use for it.
-        let _ = SockRef::from(&client).detach_filter();
+        relay.gate.welcome(client.as_fd());
         let Ok(place) = relay.places.connections.clone().try_acquire_owned() else {
             let attempt = Attempt {
                 speech: Speech::Other,

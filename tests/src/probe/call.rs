@@ -18,6 +18,7 @@ pub enum Call {
     Accept(i32),
     Address(i32),
     Set(i32, i32, i32, Vec<u8>),
+    Set32(i32, i32, i32, Vec<u8>),
     Send(i32, Vec<u8>, usize),
     SendTo(i32, Vec<u8>, SocketAddr, i32),
     SendFrame(i32, u16, Vec<u8>),

@@ -1,6 +1,7 @@
 //! A process that makes socket calls on a test's behalf, inside a sandbox or outside.
 
 mod call;
+mod compat;
 pub mod serve;
 mod uring;
 
@@ -181,6 +182,11 @@ impl Socket<'_> {
 
     pub fn address(&self) -> SocketAddr {
         self.probe.call(Call::Address(self.fd)).expect("an address")
+    }
+
+    /// Sets an option by a 32-bit system call.
+    pub fn set_32(&self, level: i32, option: i32, value: &[u8]) -> Result<()> {
+        self.probe.call(Call::Set32(self.fd, level, option, value.to_vec()))
     }
 
     pub fn set(&self, level: i32, option: i32, value: i32) -> Result<()> {

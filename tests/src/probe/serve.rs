@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use socket2::Socket;
 
 use super::call::Call;
-use super::{Errno, uring};
+use super::{Errno, compat, uring};
 
 pub(super) const GREETING: &str = "probe ready";
 
@@ -56,6 +56,7 @@ impl Sockets {
             Call::Accept(fd) => self.keep(sockets[&fd].accept()?.0),
             Call::Address(fd) => json!(sockets[&fd].local_addr()?.as_socket()),
             Call::Set(fd, level, option, value) => json!(set(fd, level, option, &value)?),
+            Call::Set32(fd, level, option, value) => json!(compat::set(fd, level, option, &value)?),
             Call::Send(fd, bytes, size) => {
                 json!(bytes.chunks(size).try_for_each(|piece| (&sockets[&fd]).write_all(piece))?)
             }

@@ -5,6 +5,7 @@ mod clients;
 mod controls;
 mod daemon;
 mod datapath;
+mod deadlines;
 mod dns;
 mod events;
 mod http;

@@ -15,6 +15,8 @@ use agent_common::maps::{
     State,
 };
 use agent_common::report::{Budget, Kind};
+use jiff::Timestamp;
+use nix::time::ClockId;
 use parking_lot::Mutex;
 
 use super::maps::{Maps, io_error};
@@ -96,6 +98,10 @@ impl Guard {
         let [rules, inbound, own_addresses] = tables.each_ref().map(Table::id);
         let audit = (policy.mode == Mode::Audit).into();
         let [doors_v4, doors_v6] = around.doors;
+        if let Some(deadline) = policy.deadline {
+            let deadline = on_tai_clock(deadline);
+            self.maps.deadlines.lock().insert(self.sandbox, deadline, 0).map_err(io_error)?;
+        }
         let mut configs = self.maps.configs.lock();
         let generation = configs.get(&self.cgroup_id, 0).map_err(io_error)?.generation;
         let config = Config {
@@ -110,6 +116,9 @@ impl Guard {
         };
         configs.insert(self.cgroup_id, config, 0).map_err(io_error)?;
         drop(configs);
+        if policy.deadline.is_none() {
+            self.maps.deadlines.lock().remove(&self.sandbox).ok();
+        }
         *self.tables.lock() = Some(tables);
         Ok(())
     }
@@ -251,8 +260,16 @@ impl Guard {
 impl Drop for Guard {
     fn drop(&mut self) {
         self.maps.budgets.lock().remove(&self.sandbox).ok();
+        self.maps.deadlines.lock().remove(&self.sandbox).ok();
         self.maps.logged.lock().remove(&Kind::lost(self.sandbox)).ok();
     }
+}
+
+/// Of the programs' clocks, only this one follows the wall clock when that is set.
+fn on_tai_clock(time: Timestamp) -> u64 {
+    let now = ClockId::CLOCK_TAI.now().map(Duration::from).unwrap_or_default().as_nanos();
+    let left = Timestamp::now().duration_until(time).as_nanos();
+    u64::try_from(now.saturating_add_signed(left)).unwrap_or(u64::MAX)
 }
 
 /// The bytes before the padding.

@@ -35,6 +35,7 @@ impl Capacity {
     pub(super) fn apply(self, loader: &mut EbpfLoader<'_>, pins: Option<&Path>) {
         let sized = [
             ("BUDGETS", self.sandboxes),
+            ("DEADLINES", self.sandboxes),
             ("PINS", self.pins),
             ("NAMES", self.pins),
             ("ASKERS", self.recent),
@@ -69,6 +70,7 @@ pub struct Maps {
     pub repeats: Hash<Kind, u64>,
     pub logged: Hash<Kind, u64>,
     pub budgets: Hash<SandboxId, Budget>,
+    pub deadlines: Hash<SandboxId, u64>,
     /// Of `sockets`, for netlink to read it by.
     pub sockets_fd: RawFd,
     pub last_id: AtomicU32,
@@ -93,6 +95,7 @@ impl Maps {
             repeats: take(ebpf, "REPEATS")?,
             logged: take(ebpf, "LOGGED")?,
             budgets: take(ebpf, "BUDGETS")?,
+            deadlines: take(ebpf, "DEADLINES")?,
             last_id: AtomicU32::new(0),
             are_ours: true.into(),
         })

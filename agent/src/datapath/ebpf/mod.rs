@@ -92,13 +92,23 @@ impl Datapath {
     }
 
     /// Also refuses the socket options that have the kernel send packets of its own.
-    pub fn attach_options(&self, cgroup: BorrowedFd<'_>, pins: &Path) -> Result<(), Error> {
-        self.programs.lock().attach_one(programs::OPTIONS, cgroup, pins)
+    pub fn attach_groups(&self, cgroup: BorrowedFd<'_>, pins: &Path) -> Result<(), Error> {
+        self.programs.lock().attach_one(programs::GROUPS, cgroup, pins)
+    }
+
+    /// The same for 32-bit calls. This takes the BPF security module.
+    pub fn attach_groups_32(&self, cgroup: BorrowedFd<'_>, pins: &Path) -> Result<(), Error> {
+        self.programs.lock().attach_hooks(programs::GROUPS_32, cgroup, pins)
+    }
+
+    /// Also keeps the cgroup's UDP sockets from sharing a port.
+    pub fn attach_ports(&self, cgroup: BorrowedFd<'_>, pins: &Path) -> Result<(), Error> {
+        self.programs.lock().attach_one(programs::PORTS, cgroup, pins)
     }
 
     /// Also keeps the cgroup's Unix sockets to each other. This takes the BPF security module.
     pub fn attach_unix(&self, cgroup: BorrowedFd<'_>, pins: &Path) -> Result<(), Error> {
-        self.programs.lock().attach_unix(cgroup, pins)
+        self.programs.lock().attach_hooks(programs::UNIX, cgroup, pins)
     }
 
     /// Makes one of the engine's listeners a door of the sandbox, which nobody else can reach.

@@ -26,10 +26,13 @@ const NETWORK: [&str; 10] = [
     "getpeername6",
     "egress",
 ];
-pub const OPTIONS: &str = "setsockopt";
+pub const GROUPS: &str = "setsockopt";
+pub const PORTS: &str = "own_ports";
 const DOOR: &str = "door";
-/// Each program with its security hook.
-const UNIX: [(&str, &str); 3] = [
+/// Programs, each with its security hook.
+type Hooks = &'static [(&'static str, &'static str)];
+pub const GROUPS_32: Hooks = &[("any_setsockopt", "socket_setsockopt")];
+pub const UNIX: Hooks = &[
     ("unix_create", "socket_post_create"),
     ("unix_connect", "unix_stream_connect"),
     ("unix_send", "unix_may_send"),
@@ -38,7 +41,7 @@ const UNIX: [(&str, &str); 3] = [
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 pub fn load(ebpf: &mut Ebpf) -> Result<(), Error> {
-    for name in NETWORK.into_iter().chain([FIRST, OPTIONS, DOOR]) {
+    for name in NETWORK.into_iter().chain([FIRST, GROUPS, PORTS, DOOR]) {
         match program(ebpf, name) {
             Program::CgroupSkb(program) => program.load(),
             Program::CgroupSock(program) => program.load(),
@@ -58,12 +61,12 @@ fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> &'a mut Program {
 
 pub struct Programs {
     ebpf: Ebpf,
-    unix_loaded: bool,
+    tried: Vec<Hooks>,
 }
 
 impl Programs {
     pub fn new(ebpf: Ebpf) -> Self {
-        Self { ebpf, unix_loaded: false }
+        Self { ebpf, tried: Vec::new() }
     }
 
     pub fn prepare(&mut self, cgroup: BorrowedFd<'_>, pins: &Path) -> Result<(), Error> {
@@ -74,17 +77,29 @@ impl Programs {
         NETWORK.into_iter().try_for_each(|name| self.attach_one(name, cgroup, pins))
     }
 
-    pub fn attach_unix(&mut self, cgroup: BorrowedFd<'_>, pins: &Path) -> Result<(), Error> {
-        if !self.unix_loaded {
-            let btf = Btf::from_sys_fs().map_err(Error::load("types of this kernel"))?;
-            for (name, hook) in UNIX {
-                <&mut LsmCgroup>::try_from(program(&mut self.ebpf, name))
-                    .and_then(|program| program.load(hook, &btf))
-                    .map_err(Error::load(&format!("program {name}")))?;
-            }
-            self.unix_loaded = true;
+    /// These are loaded at their first use, or never, since that reads all of the kernel's types.
+    pub fn attach_hooks(
+        &mut self,
+        hooks: Hooks,
+        cgroup: BorrowedFd<'_>,
+        pins: &Path,
+    ) -> Result<(), Error> {
+        if !self.tried.contains(&hooks) {
+            self.tried.push(hooks);
+            let loaded = self.load_hooks(hooks);
+            super::sys::trim_heap();
+            loaded?;
         }
-        UNIX.into_iter().try_for_each(|(name, _)| self.attach_one(name, cgroup, pins))
+        hooks.iter().try_for_each(|(name, _)| self.attach_one(name, cgroup, pins))
+    }
+
+    fn load_hooks(&mut self, hooks: Hooks) -> Result<(), Error> {
+        let btf = Btf::from_sys_fs().map_err(Error::load("types of this kernel"))?;
+        hooks.iter().try_for_each(|(name, hook)| {
+            <&mut LsmCgroup>::try_from(program(&mut self.ebpf, name))
+                .and_then(|program| program.load(hook, &btf))
+                .map_err(Error::load(&format!("program {name}")))
+        })
     }
 
     pub fn filter_door(&mut self, socket: BorrowedFd<'_>) -> Result<(), Error> {
@@ -102,7 +117,7 @@ impl Programs {
         let (program, pin) = (program(&mut self.ebpf, name), pins.join(name));
         let attached = if pin.exists() {
             program.fd().map_err(Cause::from).and_then(|fd| Ok(super::sys::replace(&pin, fd)?))
-        } else if name == OPTIONS {
+        } else if [GROUPS, PORTS].contains(&name) {
             program
                 .fd()
                 .map_err(Cause::from)

@@ -22,6 +22,7 @@ pub(super) const ANONYMOUS: &str = "__set%d";
 const USE_LASTS: Duration = Duration::from_secs(15 * 60);
 const REGISTER: u32 = libc::NFT_REG_1 as u32;
 const NFT_CT_ZONE: u32 = 17;
+const NFT_META_TIME_NS: u32 = 30;
 const LOOPBACK: u32 = 1;
 const ORIGINAL: u8 = 0;
 const REPLY: u8 = 1;
@@ -67,6 +68,10 @@ impl Expressions<'_> {
             Step::NotBy(user) => self.add(Meta::SkUid).differs(&word(*user)),
             Step::Marked(mask, mark) => {
                 self.add(Conntrack::Mark { set: false }).mask(&word(*mask)).equals(&word(*mark))
+            }
+            Step::Before(time) => {
+                let time = u64::try_from(time.as_nanosecond()).unwrap_or(u64::MAX);
+                self.clock().add(Cmp::new(CmpOp::Lt, &time.to_be_bytes()[..]))
             }
             Step::New => self.state(States::NEW),
             Step::Invalid => self.state(States::INVALID),
@@ -152,6 +157,18 @@ impl Expressions<'_> {
 
     fn state(self, state: States) -> Self {
         self.add(Conntrack::State).mask(&state.bits().to_ne_bytes()).differs(&[0; 4])
+    }
+
+    /// Nanoseconds on the wall clock, with the most significant byte first, as comparisons want it.
+    fn clock(self) -> Self {
+        let load = fields().number(sys::NFTNL_EXPR_META_KEY, NFT_META_TIME_NS);
+        let turn = (fields().number(sys::NFTNL_EXPR_BYTEORDER_SREG, REGISTER))
+            .number(sys::NFTNL_EXPR_BYTEORDER_DREG, REGISTER)
+            .number(sys::NFTNL_EXPR_BYTEORDER_OP, libc::NFT_BYTEORDER_HTON as u32)
+            .number(sys::NFTNL_EXPR_BYTEORDER_LEN, 8)
+            .number(sys::NFTNL_EXPR_BYTEORDER_SIZE, 8);
+        self.other(c"meta", load.number(sys::NFTNL_EXPR_META_DREG, REGISTER))
+            .other(c"byteorder", turn)
     }
 
     fn direction(self, direction: u8) -> Self {

@@ -12,6 +12,7 @@ mod packets;
 mod refusals;
 mod rule;
 mod ruleset;
+pub(super) mod segments;
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -122,6 +123,7 @@ impl Namespace {
         let old = table.plan.replace(Plan {
             addresses: policy.network.address_table(),
             audit: policy.mode == Mode::Audit,
+            deadline: policy.deadline,
             doors: around.doors,
             has_docker_resolver: self.has_docker_resolver,
             host_root: std::fs::metadata("/proc").map_or(0, |proc| proc.uid()),

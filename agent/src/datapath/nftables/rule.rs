@@ -78,6 +78,7 @@ pub(super) enum Step {
     NotBy(u32),
     /// The connection mark, under a mask.
     Marked(u32, u32),
+    Before(jiff::Timestamp),
     New,
     Invalid,
     Original,

@@ -40,6 +40,8 @@ pub(super) struct Plan {
     /// The policy's table of prefixes.
     pub addresses: Vec<(Address, u8, Ports)>,
     pub audit: bool,
+    /// From then on no rule of the policy holds.
+    pub deadline: Option<jiff::Timestamp>,
     pub doors: [Doors; 2],
     pub has_docker_resolver: bool,
     /// The user that the host's root, and so dockerd, shows as. It is not 0 in a user namespace.
@@ -218,6 +220,8 @@ impl Plan {
     }
 
     fn leave(&self) -> Vec<Vec<Step>> {
+        let in_time = Vec::from_iter(self.deadline.filter(|_| !self.audit).map(Before));
+        let direct = |(way, kind)| [&[Marked(KIND, kind), way], &in_time[..], &[Accept]].concat();
         [
             self.exempt(),
             vec![vec![to(docker_resolver()), goto("stop")], vec![ToLoopback, Reply, Accept]],
@@ -228,7 +232,7 @@ impl Plan {
                 // Only now, since a resolver's late answer looks like a call.
                 vec![marked(INBOUND), Accept],
             ],
-            DIRECT.map(|(way, kind)| vec![Marked(KIND, kind), way, Accept]).into(),
+            DIRECT.map(direct).into(),
             vec![
                 vec![ToLoopback, Accept],
                 // A redirected packet still shows the interface that it was first routed to.
@@ -308,6 +312,7 @@ mod tests {
         Plan {
             addresses,
             audit: false,
+            deadline: None,
             doors,
             has_docker_resolver: false,
             host_root: 0,

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use agent_common::{Access, Address, Protocol};
@@ -257,6 +258,12 @@ impl Gate for Requests {
             .then(|| self.ledger.names_at(address, QUOTA).into_iter().find(grants))
             .flatten();
         Some(Flow { destination, pid: asker.pid, process: asker.process, access, grantor })
+    }
+
+    fn welcome(&self, client: BorrowedFd<'_>) {
+        if let Err(error) = self.ledger.guard.welcome(client) {
+            tracing::debug!(%error, "cannot ready a relayed connection");
+        }
     }
 
     fn judge(&self, flow: &Flow, attempt: &Attempt) -> Verdict {

@@ -17,7 +17,7 @@ use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::*;
 
@@ -50,6 +50,8 @@ impl Gate for Sandbox {
         let (destination, access) = ((*self.destination.lock())?, *self.access.lock());
         Some(Flow { destination, pid: 1, process: String::new(), access, grantor: None })
     }
+
+    fn welcome(&self, _: std::os::fd::BorrowedFd<'_>) {}
 
     fn judge(&self, _: &Flow, attempt: &Attempt) -> Verdict {
         let path = attempt.request.as_ref().map(|head| head.target.path());

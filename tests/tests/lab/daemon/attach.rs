@@ -40,6 +40,16 @@ fn a_cgroup_is_guarded_from_attach_to_detach() {
 
 #[test]
 fn a_workload_cannot_speak_by_joining_groups() {
+    joins_no_group(|socket, level, option, value| socket.set_bytes(level, option, value));
+}
+
+#[test]
+#[ignore = "takes a kernel that loads BPF security programs, so it runs on Linux 6.1"]
+fn a_workload_cannot_join_a_group_by_a_32_bit_call() {
+    joins_no_group(|socket, level, option, value| socket.set_32(level, option, value));
+}
+
+fn joins_no_group(set: fn(&lab::Socket<'_>, i32, i32, &[u8]) -> lab::probe::Result<()>) {
     let lab = Lab::new();
     let daemon = lab.daemon("");
     daemon.attach("service", &[]);
@@ -53,7 +63,7 @@ fn a_workload_cannot_speak_by_joining_groups() {
             (libc::IPPROTO_IP, libc::IP_ADD_MEMBERSHIP, [v4, [0; 4]].concat()),
             (libc::IPPROTO_IPV6, libc::IPV6_ADD_MEMBERSHIP, v6.to_vec()),
         );
-        socket.set_bytes(level, option, &[&group[..], &eth0.to_ne_bytes()].concat())
+        set(socket, level, option, &[&group[..], &eth0.to_ne_bytes()].concat())
     };
     let wire = lab.wire();
     let reported = |group: &[u8]| {

@@ -76,8 +76,10 @@ fn a_rule_for_another_host_does_not_open_this_ones_port() {
 fn a_broadcast_does_not_reach_a_service_that_shares_its_port() {
     let lab = Lab::new();
     let anywhere = SocketAddr::new(Family::V4.unspecified(), 5353);
-    let (sandbox, outside) = (lab.sandbox(""), lab.probe());
-    let [service, decoy] = [&outside, &*sandbox].map(|probe| {
+    let daemon = lab.daemon("");
+    daemon.attach("service", &[]);
+    let (workload, outside) = (lab.workload_probe("service"), lab.probe());
+    let [service, decoy] = [&outside, &workload].map(|probe| {
         let socket = probe.udp(Family::V4);
         for option in [libc::SO_REUSEADDR, libc::SO_BROADCAST] {
             socket.set(libc::SOL_SOCKET, option, 1).unwrap();
@@ -90,6 +92,38 @@ fn a_broadcast_does_not_reach_a_service_that_shares_its_port() {
 
     service.send_to("control", everyone, 0).unwrap();
     service.expect("control").unwrap();
+}
+
+#[test]
+fn a_command_cannot_share_a_port_with_a_service_outside() {
+    let lab = Lab::new();
+    let (sandbox, outside) = (lab.sandbox(""), lab.probe());
+
+    for family in FAMILIES {
+        for option in [libc::SO_REUSEADDR, libc::SO_REUSEPORT] {
+            let at = |port| SocketAddr::new(family.loopback(), port);
+            let [service, joiner, control, squatter, latecomer] =
+                [&outside, &*sandbox, &outside, &*sandbox, &outside].map(|probe| {
+                    let socket = probe.udp(family);
+                    socket.set(libc::SOL_SOCKET, option, 1).map(|()| socket).unwrap()
+                });
+
+            service.bind(at(5353)).and_then(|()| squatter.bind(at(5354))).unwrap();
+
+            assert_eq!(joiner.bind(at(5353)), Err(Errno(libc::EADDRINUSE)));
+            assert_eq!(latecomer.bind(at(5354)), Err(Errno(libc::EADDRINUSE)));
+            assert_eq!(joiner.send_to("secret", at(5353), 0), Err(Errno::NOT_PERMITTED));
+            outside.udp(family).send_to("first", at(5353), 0).unwrap();
+            service.expect("first").unwrap();
+            control.bind(at(5353)).unwrap();
+        }
+    }
+    let _workers = [(); 2].map(|()| {
+        let worker = sandbox.tcp(Family::V4);
+        worker.set(libc::SOL_SOCKET, libc::SO_REUSEPORT, 1).unwrap();
+        worker.bind(([127, 0, 0, 1], 3000).into()).and_then(|()| worker.listen()).unwrap();
+        worker
+    });
 }
 
 #[test]
