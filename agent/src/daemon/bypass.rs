@@ -11,7 +11,7 @@ use rustix::fs::{StatVfsMountFlags, fstatvfs};
 
 use super::config::changeable_by;
 use super::unit::Unit;
-use crate::engine::{Cgroup, HostMount, Process, cgroups};
+use crate::engine::{Cgroup, HostMount, IPVS_REMEDY, Process, cgroups, has_ipvs_services};
 use crate::policy::printable_path;
 
 /// Each with its bit.
@@ -122,12 +122,17 @@ pub struct Inspection<'a> {
 impl Inspection<'_> {
     /// Looks at the processes in the cgroup, but for those of our own making.
     pub fn processes(&mut self, ours: impl Fn(&Process) -> bool) {
-        let (mut first_users, sources) = (None, Source::all());
+        let (mut first_users, mut networks, sources) = (None, BTreeSet::new(), Source::all());
         for process in Cgroup(self.cgroup).processes().filter(|process| !ours(process)) {
             // Capabilities in a user namespace of its own making, as a browser has, reach nothing.
             let users = process.namespace("user").ok();
             let counts = *first_users.get_or_insert(users) == users;
             self.process(&process, counts, &sources);
+            if networks.insert(process.namespace("net").ok())
+                && has_ipvs_services(&process.path(""))
+            {
+                self.add(IPVS_REMEDY);
+            }
         }
     }
 
@@ -174,6 +179,11 @@ impl Inspection<'_> {
         }
         if !unit.get("PAMName").is_empty() {
             self.add("PAM would move it to a session's cgroup. Take `PAMName=` out");
+        }
+        let has_own_network =
+            unit.get("PrivateNetwork") == "yes" || !unit.get("NetworkNamespacePath").is_empty();
+        if !has_own_network && has_ipvs_services("/proc/self".as_ref()) {
+            self.add(IPVS_REMEDY);
         }
         if unit.starts_as_root() {
             self.add(

@@ -10,8 +10,8 @@ use tokio::task::block_in_place;
 
 use super::sandbox::Parts;
 use super::{
-    Cgroup, Engine, Footprint, Network, Origin, Place, Process, Record, Sandbox, footprint, limits,
-    new_id,
+    Cgroup, Engine, Footprint, IPVS_REMEDY, Network, Origin, Place, Process, Record, Sandbox,
+    footprint, has_ipvs_services, limits, new_id,
 };
 use crate::events::{EventFile, Sink};
 use crate::policy::Sources;
@@ -53,6 +53,10 @@ impl Engine {
             child.namespace("net")? == self.home.inode,
             "the engine is in another network namespace. Set EGRESSWALL_SOCKET=/dev/null to have \
              `run` start its own"
+        );
+        ensure!(
+            !has_ipvs_services(&child.path("")),
+            "the command cannot be guarded: {IPVS_REMEDY}"
         );
         let owner = child.uids[0];
         let root = &super::cgroups()?.root;

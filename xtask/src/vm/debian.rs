@@ -11,7 +11,7 @@ use crate::shell::{Run, as_root};
 
 const PACKAGES: &str = "\
 apparmor bind9-dnsutils bpftool busybox-static ca-certificates curl dbus dbus-user-session
-dnsmasq-base docker.io iproute2 iptables kmod libnftnl11 libnss-resolve libpam-systemd
+dnsmasq-base docker.io iproute2 iptables ipvsadm kmod libnftnl11 libnss-resolve libpam-systemd
 netcat-openbsd nftables nginx-light nscd openssl procps sudo systemd systemd-resolved
 systemd-sysv udev";
 

@@ -1,9 +1,9 @@
 //! Services of the host that would act for a sandbox if it could reach them.
 
-use lab::{Caller, Cmd, Lab, Probe};
+use lab::{Caller, Cmd, Family, Lab, OK, OTHER, Probe};
 
 use crate::cases::is_guarded;
-use crate::guest::{Finally, host, root};
+use crate::guest::{Finally, POLICY, host, root};
 
 /// Each asks about NAME.
 const LOOKUPS: [&str; 5] = [
@@ -78,4 +78,24 @@ fn systemd_starts_nothing_for_a_sandbox() {
             assert!(!wire.carried("inside"), "{way}");
         }
     }
+}
+
+#[test]
+fn nothing_is_guarded_beside_an_ipvs_service() {
+    let (lab, _echo) = host();
+    let _finally = Finally(&lab, "ipvsadm --clear; systemctl stop agent-ipvs");
+    let attach = format!("egresswall attach --policy {POLICY} --unit agent-ipvs.service");
+    root(&lab, "ipvsadm --list --numeric");
+    let sandbox = lab.sandbox("");
+
+    let (service, server) = (OK.at(Family::V4, 7), OTHER.at(Family::V4, 7));
+    root(&lab, format!("ipvsadm -A -u {service} && ipvsadm -a -u {service} -r {server} -m"));
+    root(&lab, "systemd-run --unit agent-ipvs --uid dev sleep 600");
+
+    lab.run("", "true").exits(125).stderr_has("IPVS");
+    lab.client.sh(attach).fails().stderr_has("IPVS");
+    // Why: a sandbox from before is not kept from it.
+    let wire = lab.wire();
+    sandbox.udp(Family::V4).send_to("unjudged", service, 0).unwrap();
+    lab::wait_until("the datagram has left", || wire.carried("unjudged"));
 }

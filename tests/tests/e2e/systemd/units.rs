@@ -11,9 +11,10 @@ pub const STOP: &str = "systemctl stop 'agent*'
     rm -f /etc/systemd/system/agent*; systemctl daemon-reload";
 
 /// The settings that the manual gives for a unit, but for the hook.
-const CONFINED: [&str; 4] = [
+const CONFINED: [&str; 5] = [
     "User=dev",
     "NoNewPrivileges=yes",
+    "SystemCallArchitectures=native",
     "TemporaryFileSystem=/run",
     "BindReadOnlyPaths=/run/egresswall -/run/systemd/resolve/stub-resolv.conf",
 ];
