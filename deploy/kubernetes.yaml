@@ -184,7 +184,7 @@ spec:
       hostPID: true
       containers:
         - name: egresswall
-          image: "egresswall:0.2.0"
+          image: "egresswall:0.3.0"
           args:
             - kubernetes
             - node
@@ -264,7 +264,7 @@ spec:
       tolerations: [{ key: egresswall.dev/not-ready, operator: Exists }]
       containers:
         - name: egresswall
-          image: "egresswall:0.2.0"
+          image: "egresswall:0.3.0"
           args:
             - kubernetes
             - controller

@@ -1,5 +1,5 @@
 # `cargo xtask image` builds it. Push it to a registry that the nodes can reach.
-image: egresswall:0.2.0
+image: egresswall:0.3.0
 imagePullSecrets: []
 
 # Pods here are never guarded, nor those in the release's own namespace.
