@@ -26,5 +26,7 @@ pub mod relay;
 
 pub mod pins;
 
-mod accept;
 pub mod policy;
+
+mod accept;
+mod sys;

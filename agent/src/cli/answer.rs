@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use crate::policy::{Error, Policy};
+use crate::report::counted;
 
 /// The status of a command that could give no answer.
 pub const FAILED: u8 = 2;
@@ -33,7 +34,6 @@ pub fn review(policy: &Policy) -> String {
     if let Some(more @ 1..) = policy.warnings.len().checked_sub(MOST_WARNINGS) {
         let _ = writeln!(stderr, "warning: and {more} more");
     }
-    let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let rules = counted(policy.network.rule_count(), "network rule");
     format!("{rules}, {}", counted(policy.warnings.len(), "warning"))
 }

@@ -21,6 +21,6 @@ pub use desk::{Job, Order, Plea, Question, Ruling, Seen, Term, Topic, approve};
 pub use feed::{Feed, own_feed, sync_events};
 pub use passing::{receive_message, send_message};
 pub use peer::Peer;
-pub use private::{fork, serve_private, start_private};
+pub use private::{serve_private, start_private};
 pub use protocol::{Attachment, Reply, Request, Start, Started, Target};
 pub use server::{Administrator, Server, listen};

@@ -11,11 +11,12 @@ use std::process::{Command, Stdio};
 use agent_common::maps::SandboxId;
 use anyhow::{Context, Result, ensure};
 use nix::sys::wait::{WaitStatus, waitpid};
-use nix::unistd::{ForkResult, Pid};
+use nix::unistd::Pid;
 
 use super::protocol::line;
 use super::{Client, Reply, Server};
 use crate::engine::{self, Engine, Footprint};
+use crate::sys::{close_inherited, fork};
 
 const ENGINE_DIED: &str =
     "the engine has died. The sandbox stays closed: open connections go on, but no name resolves";
@@ -111,24 +112,4 @@ fn detach() -> Result<()> {
         close_inherited(fd);
     }
     Ok(())
-}
-
-#[allow(unsafe_code)]
-fn close_inherited(fd: i32) {
-    // SAFETY: our own descriptors are all close-on-exec, so nothing here owns one that is not.
-    unsafe {
-        if libc::fcntl(fd, libc::F_GETFD) == 0 {
-            libc::close(fd);
-        }
-    }
-}
-
-/// The child's id in the parent, and none in the child. The process must have one thread.
-#[allow(unsafe_code)]
-pub fn fork() -> io::Result<Option<Pid>> {
-    // SAFETY: with one thread no lock is held across the call.
-    Ok(match unsafe { nix::unistd::fork() }? {
-        ForkResult::Parent { child } => Some(child),
-        ForkResult::Child => None,
-    })
 }

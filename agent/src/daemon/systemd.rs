@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::path::Path;
 use std::sync::Arc;
@@ -56,10 +56,7 @@ pub struct Store {
 impl Store {
     /// Call it before any file is opened.
     pub fn inherit() -> Self {
-        let passed = sd_notify::listen_fds_with_names().into_iter().flatten();
-        // SAFETY: systemd has passed these to this process, and nothing else takes them.
-        #[allow(unsafe_code)]
-        let passed = passed.map(|(fd, name)| (name, unsafe { OwnedFd::from_raw_fd(fd) }));
+        let passed = crate::sys::passed_by_systemd();
         Self { passed: Arc::new(Mutex::new(passed.collect())), kept: Arc::default() }
     }
 

@@ -114,13 +114,8 @@ pub fn start_logging(usual: Option<tracing::Level>) -> Result<()> {
 /// Readies this process to be an engine, and starts its threads.
 pub fn runtime() -> Result<tokio::runtime::Runtime> {
     rustix::process::umask(0o022.into());
-    // With one for each thread that comes and goes, freed memory piles up in them.
-    #[cfg(target_env = "gnu")]
-    #[allow(unsafe_code)]
-    // SAFETY: it takes no pointer, and no other thread runs yet.
-    unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 1)
-    };
+    // With a heap for each thread that comes and goes, freed memory piles up in them.
+    crate::sys::share_heap();
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
     let workers = std::thread::available_parallelism().map_or(2, |cores| cores.get().min(4));

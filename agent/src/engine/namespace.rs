@@ -6,8 +6,6 @@ use std::sync::{Arc, Weak};
 
 use agent_common::maps::SandboxId;
 use anyhow::{Context, Result};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
 use super::explain::explain;
 use super::sandbox::Parts;
@@ -106,9 +104,7 @@ impl Sandbox {
 async fn log_packets(sandbox: Weak<Sandbox>) -> std::io::Result<()> {
     let ready = sandbox.upgrade().and_then(|sandbox| sandbox.table().map(Namespace::ready));
     let Some(ready) = ready else { return Ok(()) };
-    // SAFETY: it owns the descriptor, which so stays open and the same.
-    #[allow(unsafe_code)]
-    let ready = unsafe { AsyncFd::register_with_interest(ready?, Interest::READABLE) }?;
+    let ready = crate::sys::watch_for_input(ready?)?;
     loop {
         let mut readiness = ready.readable().await?;
         if sandbox.upgrade().is_some_and(|sandbox| sandbox.drain_packets()) {

@@ -56,11 +56,8 @@ fn watch(engine: &Weak<Engine>, ready: Option<&std::os::fd::OwnedFd>) {
 
 /// Puts this thread ahead of ordinary ones, so that a denial is logged before the denied program
 /// has exited. The budget of reports bounds what it can take from them.
-#[allow(unsafe_code)]
 fn run_first() {
-    let lowest = libc::sched_param { sched_priority: 1 };
-    // SAFETY: the parameters outlive the call.
-    if unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &raw const lowest) } != 0 {
+    if crate::sys::run_in_real_time().is_err() {
         // A cgroup may have no real-time share.
         rustix::process::setpriority_process(Some(rustix::thread::gettid()), -20).ok();
     }

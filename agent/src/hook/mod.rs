@@ -26,7 +26,6 @@ use anyhow::Result;
 
 pub use agent::{Agent, Answer};
 pub use install::Settings;
-pub use record::outside_log;
 
 use crate::events::{Event, Verdict};
 use crate::policy::{self, Extent, Policy, Request, Sources};

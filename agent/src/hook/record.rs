@@ -13,7 +13,7 @@ const PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
 const LARGEST_FILE: u64 = 8 << 20;
 
 /// Where decisions go that are made in no sandbox.
-pub fn outside_log() -> PathBuf {
+fn outside_log() -> PathBuf {
     trust_store().with_file_name("hook.jsonl")
 }
 

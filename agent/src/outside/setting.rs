@@ -5,12 +5,10 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::{SigSet, Signal};
 use rustix::fs::{Access, access};
 
 use crate::policy::printable_path;
@@ -78,18 +76,11 @@ impl Setting {
     }
 
     /// It is ended if the calling thread ends first.
-    #[allow(unsafe_code)]
     pub fn command(&self, program: Option<&Path>) -> Result<Command> {
         let mut command = Command::new(program.context("there is no such executable program")?);
         command.env_clear().envs(self.environment.iter().map(|(name, value)| (name, value)));
-        // SAFETY: the closure only makes system calls.
-        unsafe {
-            command.pre_exec(|| {
-                // `run` blocks every signal, and a child would inherit that.
-                SigSet::empty().thread_set_mask()?;
-                Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?)
-            });
-        }
+        // `run` blocks every signal, and a child would inherit that.
+        crate::sys::end_with_caller(&mut command);
         Ok(command)
     }
 }

@@ -1,10 +1,9 @@
 //! Inside a sandbox, this program comes first in `PATH` under each unsandboxed command's name.
 
 use std::env;
-use std::ffi::{CStr, OsStr, OsString};
+use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
@@ -14,9 +13,8 @@ use anyhow::{Context, Result, anyhow};
 use crate::control::{Client, Plea, Request, receive_message, send_message};
 use crate::engine::{Footprint, RUNTIME};
 use crate::policy::{Policy, Sources};
-
-const CANNOT_RUN: u8 = 126;
-const NOT_FOUND: u8 = 127;
+use crate::sandbox::{CANNOT_RUN, NOT_FOUND};
+use crate::sys::started_as;
 
 /// If the process was started as such a command, runs it and gives its status.
 pub fn stand_in() -> Option<ExitCode> {
@@ -27,17 +25,6 @@ pub fn stand_in() -> Option<ExitCode> {
         if format!("{error:#}").contains("no such executable") { NOT_FOUND } else { CANNOT_RUN }
     });
     Some(status.into())
-}
-
-/// The path that was given to `execve`, which unlike the first argument is not up to the caller.
-#[allow(unsafe_code)]
-fn started_as() -> Option<&'static Path> {
-    // SAFETY: the kernel puts a terminated string there, which lasts as long as the process.
-    let path = unsafe {
-        let path = libc::getauxval(libc::AT_EXECFN) as *const libc::c_char;
-        (!path.is_null()).then(|| CStr::from_ptr(path))?
-    };
-    Some(Path::new(OsStr::from_bytes(path.to_bytes())))
 }
 
 fn run(name: &OsStr, directory: &Path) -> Result<u8> {

@@ -22,7 +22,7 @@ pub use locks::add_lock_files;
 pub use need::Need;
 
 /// "1 rule", "2 rules".
-fn counted(count: impl TryInto<u64>, noun: &str) -> String {
+pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     let count = count.try_into().unwrap_or(u64::MAX);
     format!("{} {noun}{}", grouped(count), if count == 1 { "" } else { "s" })
 }

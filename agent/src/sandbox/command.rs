@@ -13,8 +13,8 @@ use super::launch::Guarded;
 use super::plan::Plan;
 use super::{SETUP_FAILED, doors, landlock, seccomp, sys};
 
-const CANNOT_RUN: u8 = 126;
-const NOT_FOUND: u8 = 127;
+pub const CANNOT_RUN: u8 = 126;
+pub const NOT_FOUND: u8 = 127;
 
 /// The settings that `run` and init have to change for themselves. All others are just inherited.
 pub struct CallerSignals {

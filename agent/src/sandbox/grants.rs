@@ -234,7 +234,7 @@ pub fn sockets(layout: &mut Layout, policy: &Filesystem, places: &Places) -> Res
             bail!(planted("a socket's path", link, &resolved));
         }
         // `run` makes the connection, so the engine would take the command for the person.
-        let engines = [places.working.join(daemon_socket()), "/run/egresswall".into()];
+        let engines = [places.working.join(daemon_socket()), crate::engine::RUNTIME.into()];
         ensure!(
             !engines.into_iter().any(|engine| resolved.real.starts_with(resolve(&engine).real)),
             "through {} the command could grant itself any host; remove it from `sockets`. `denials` and `request` work without it",

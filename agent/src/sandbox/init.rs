@@ -67,7 +67,7 @@ pub fn main(
 
     // The command has missed these, so `run`'s copies of them must not count as repeats.
     while signals.read_signal()?.is_some() {}
-    let Some(command) = crate::control::fork().context("cannot start the command")? else {
+    let Some(command) = crate::sys::fork().context("cannot start the command")? else {
         confinement.exec(plan, &guarded, caller);
     };
     descriptors::let_go(&[])?;

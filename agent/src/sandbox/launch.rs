@@ -47,7 +47,7 @@ pub fn fork(plan: Plan) -> Result<Held> {
     let signals = CallerSignals::take()?;
     let (channel, theirs) = Channel::pair()?;
     let (alarm, ring) = io::pipe()?;
-    let forked = if plan.is_nested { crate::control::fork() } else { sys::fork_into_namespaces() }
+    let forked = if plan.is_nested { crate::sys::fork() } else { sys::fork_into_namespaces() }
         .with_context(|| {
             format!("cannot make the sandbox's namespaces; {}", doors::NAMESPACE_REMEDY)
         })?;

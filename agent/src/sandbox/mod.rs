@@ -40,6 +40,7 @@ mod view;
 mod walk;
 mod watch;
 
+pub use command::{CANNOT_RUN, NOT_FOUND};
 pub use doors::{Door, doors, needs_unix_guard};
 #[cfg(any(test, feature = "fuzz"))]
 pub(crate) use glob::fuzz;

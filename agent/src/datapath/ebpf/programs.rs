@@ -87,7 +87,8 @@ impl Programs {
         if !self.tried.contains(&hooks) {
             self.tried.push(hooks);
             let loaded = self.load_hooks(hooks);
-            super::sys::trim_heap();
+            // Those take tens of megabytes, in small pieces.
+            crate::sys::trim_heap();
             loaded?;
         }
         hooks.iter().try_for_each(|(name, _)| self.attach_one(name, cgroup, pins))

@@ -1,4 +1,4 @@
-//! The commands of the `bpf` system call that aya lacks, and one of the C library.
+//! The commands of the `bpf` system call that aya lacks.
 
 #![allow(unsafe_code)]
 
@@ -77,13 +77,4 @@ pub fn restrictions(cgroup: impl AsFd) -> io::Result<i32> {
         unsafe { bpf(PROG_QUERY, &mut query) }.map(|_| query[COUNT])
     };
     HOOKS.into_iter().map(count).sum()
-}
-
-/// Gives freed memory back. The kernel's types take tens of megabytes, in small pieces.
-pub fn trim_heap() {
-    // SAFETY: it takes no pointer.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::malloc_trim(0)
-    };
 }

@@ -1,7 +1,7 @@
 //! A socket to the kernel's netfilter subsystems, and messages for those that nftnl does not cover.
 
 use std::io::{self, Read};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use socket2::{Socket, Type};
 
@@ -75,19 +75,6 @@ impl Netlink {
     pub fn ask(&mut self, request: &[u8], each: impl FnMut(&[u8])) -> io::Result<()> {
         self.socket.send(request)?;
         self.read(usize::MAX, each)
-    }
-
-    /// How many datagrams the kernel has had no room for, in all.
-    #[allow(unsafe_code)]
-    pub fn drops(&self) -> Option<u32> {
-        let mut figures = [0_u32; libc::SK_MEMINFO_DROPS as usize + 1];
-        let (socket, mut size) = (self.socket.as_raw_fd(), size_of_val(&figures) as u32);
-        let to = figures.as_mut_ptr().cast();
-        // SAFETY: the kernel writes at most `size` bytes there.
-        let code = unsafe {
-            libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_MEMINFO, to, &raw mut size)
-        };
-        figures.last().copied().filter(|_| code == 0)
     }
 
     /// Reads up to `most` waiting datagrams, and gives the first error among them.

@@ -49,7 +49,7 @@ impl Packets {
 
     /// How many packets have found no room, since the last call.
     pub fn take_lost(&mut self) -> u64 {
-        let drops = self.netlink.drops().unwrap_or(self.drops);
+        let drops = crate::sys::drops(self.netlink.as_fd()).unwrap_or(self.drops);
         drops.wrapping_sub(std::mem::replace(&mut self.drops, drops)).into()
     }
 

@@ -1,8 +1,9 @@
 //! The size of segments to a client that nftables has redirected.
-#![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
+
+use crate::sys::set_tcp_option;
 
 /// The kind of the TCP option for the largest segment, and the value that loopback has for IPv6.
 const LARGEST: [i32; 2] = [2, 65_476];
@@ -15,15 +16,8 @@ const REPAIR_OFF: i32 = -1;
 ///
 /// Call it before anything is sent.
 pub fn enlarge(client: BorrowedFd<'_>) -> io::Result<()> {
-    let set = |option, value: &[i32]| {
-        let (fd, size) = (client.as_raw_fd(), size_of_val(value) as u32);
-        // SAFETY: the size is that of the value.
-        let code =
-            unsafe { libc::setsockopt(fd, libc::IPPROTO_TCP, option, value.as_ptr().cast(), size) };
-        nix::errno::Errno::result(code).map(drop)
-    };
-    set(libc::TCP_REPAIR, &[REPAIR_ON])?;
+    set_tcp_option(client, libc::TCP_REPAIR, &[REPAIR_ON])?;
     // This fails for a client that has finished sending, which is then only slower.
-    set(libc::TCP_REPAIR_OPTIONS, &LARGEST).ok();
-    Ok(set(libc::TCP_REPAIR, &[REPAIR_OFF])?)
+    set_tcp_option(client, libc::TCP_REPAIR_OPTIONS, &LARGEST).ok();
+    set_tcp_option(client, libc::TCP_REPAIR, &[REPAIR_OFF])
 }

@@ -1,5 +1,6 @@
 //! Joins one sandbox's resolver and relay to its pins, the kernel's maps and its event log.
 
+mod case;
 mod hosts;
 mod kept;
 mod ledger;
