@@ -149,6 +149,12 @@ impl State {
     pub const ENDED: Self = Self(8);
     /// One of the engine's listeners for this sandbox.
     pub const DOOR: Self = Self(9);
+
+    /// Whether a rule lets it go straight to its peer.
+    #[inline(always)]
+    pub const fn is_direct(self) -> bool {
+        matches!(self, Self::OPEN | Self::HELLO | Self::SETTLING)
+    }
 }
 
 /// What is stored with each socket of a sandbox. An accepted socket inherits its listener's.

@@ -1,7 +1,7 @@
 //! Traffic that stays on this host: whose socket would get it?
 
 use agent_common::Address;
-use agent_common::maps::{Asker, AskerKey, INSIDE_PRIORITY, Socket, State};
+use agent_common::maps::{Asker, AskerKey, Endpoint, INSIDE_PRIORITY, Socket, State};
 
 use crate::kernel::{self, ASKERS, SOCKETS, Skb, Sock};
 use crate::packet::Packet;
@@ -62,6 +62,13 @@ pub fn deliver(skb: Skb, packet: &Packet, socket: &Socket, tcp: bool) -> Receive
     let receiver = skb
         .receiver(tcp, &packet.source, &packet.destination, Receiver::of)
         .unwrap_or(Receiver::Nobody);
+    // A connected socket can hide another's on its port, and step aside once we have looked.
+    if !tcp && receiver == Receiver::Sibling {
+        let behind = skb.receiver(false, &Endpoint::default(), &packet.destination, Receiver::of);
+        if matches!(behind, Some(Receiver::Outsider | Receiver::OthersDoor)) {
+            return Receiver::Outsider;
+        }
+    }
     if receiver == Receiver::Door {
         note_asker(packet, socket);
     }

@@ -18,7 +18,7 @@ const TCP: u8 = Protocol::Tcp as u8;
 pub fn egress(skb: Skb, sock: Sock) -> bool {
     let Some(socket) = sockets::adopt(sock) else { return false };
     let peer = sock.peer();
-    let is_direct = matches!(socket.state, State::OPEN | State::HELLO | State::SETTLING);
+    let is_direct = socket.state.is_direct();
     if is_direct && decide::is_overdue(socket.sandbox) {
         return false;
     }

@@ -8,11 +8,12 @@ use anyhow::{Context, Result};
 
 use crate::shell::{self, Run, root};
 
+const OBJECT: &str = "agent/ebpf/egresswall.o";
 const TARGET: &str = "bpfel-unknown-none";
 
 /// Rebuilds `agent/ebpf/egresswall.o`, and records which sources it came from.
 pub fn build() -> Result<()> {
-    let object = root().join("agent/ebpf/egresswall.o");
+    let object = root().join(OBJECT);
     fs::copy(compile(&[])?, &object)
         .with_context(|| format!("cannot write {}", object.display()))?;
     let sums = Command::new("sha256sum").args(sources()?).current_dir(root()).read()?;
@@ -39,9 +40,9 @@ fn compile(arguments: &[&str]) -> Result<PathBuf> {
     Ok(root().join(format!("target/ebpf/{TARGET}/ebpf/libagent_ebpf.so")))
 }
 
-/// Every file that goes into the object, relative to the root.
+/// The object, and the files that it is made from and by, relative to the root.
 fn sources() -> Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
+    let mut files = vec![OBJECT.into(), "xtask/src/ebpf.rs".into()];
     let mut folders = vec![PathBuf::from("agent-common/src"), PathBuf::from("agent-ebpf/src")];
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(root().join(&folder))? {

@@ -39,6 +39,14 @@ impl Guard {
         }
     }
 
+    /// Follows the resets of a change of policy. On nftables, `configure` leaves no flow to reset.
+    pub fn extend(&self, deadline: Option<jiff::Timestamp>) -> io::Result<()> {
+        match self {
+            Self::Cgroup(guard) => guard.extend(deadline),
+            Self::Namespace(_) => Ok(()),
+        }
+    }
+
     /// Counts a socket that predates the sandbox as one of its own.
     pub fn claim(&self, socket: BorrowedFd<'_>) -> io::Result<()> {
         match self {

@@ -120,7 +120,9 @@ impl Engine {
 
     /// Carries out all that follows from a new policy, whichever part fails. Counts the resets.
     fn settle(&self, sandbox: &Sandbox) -> Result<usize> {
-        let mut outcomes = vec![sandbox.reset_forbidden()];
+        let extend =
+            |resets| Ok(sandbox.guard.extend(sandbox.policy().deadline).map(|()| resets)?);
+        let mut outcomes = vec![sandbox.reset_forbidden().and_then(extend)];
         if !sandbox.footprint.directory.join(BUNDLE).exists() {
             outcomes.push(self.provide_trust(sandbox, CallerTrust::default()).map(|_| 0));
         }

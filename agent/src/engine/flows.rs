@@ -69,8 +69,7 @@ impl Sandbox {
                 let Some(socket) = flow.verdict.filter(|socket| socket.sandbox == self.id()) else {
                     continue;
                 };
-                let is_direct =
-                    matches!(socket.state, State::OPEN | State::HELLO | State::SETTLING);
+                let is_direct = socket.state.is_direct();
                 let is_earlier = socket.state == State::NEW
                     && flow.id.peer.port != 0
                     && !self.is_local(flow.id.peer.address);

@@ -99,8 +99,11 @@ impl Guard {
         let audit = (policy.mode == Mode::Audit).into();
         let [doors_v4, doors_v6] = around.doors;
         if let Some(deadline) = policy.deadline {
-            let deadline = on_tai_clock(deadline);
-            self.maps.deadlines.lock().insert(self.sandbox, deadline, 0).map_err(io_error)?;
+            let mut deadlines = self.maps.deadlines.lock();
+            let earlier = deadlines.get(&self.sandbox, 0).unwrap_or(u64::MAX);
+            deadlines
+                .insert(self.sandbox, earlier.min(on_tai_clock(deadline)), 0)
+                .map_err(io_error)?;
         }
         let mut configs = self.maps.configs.lock();
         let generation = configs.get(&self.cgroup_id, 0).map_err(io_error)?.generation;
@@ -116,11 +119,17 @@ impl Guard {
         };
         configs.insert(self.cgroup_id, config, 0).map_err(io_error)?;
         drop(configs);
-        if policy.deadline.is_none() {
-            self.maps.deadlines.lock().remove(&self.sandbox).ok();
-        }
         *self.tables.lock() = Some(tables);
         Ok(())
+    }
+
+    /// Puts a later deadline in force, or none. Call it once the old policy's flows are reset.
+    pub fn extend(&self, deadline: Option<Timestamp>) -> io::Result<()> {
+        let mut deadlines = self.maps.deadlines.lock();
+        match deadline {
+            Some(time) => deadlines.insert(self.sandbox, on_tai_clock(time), 0).map_err(io_error),
+            None => deadlines.remove(&self.sandbox).or(Ok(())),
+        }
     }
 
     /// Has each flow of datagrams, and each connection that has yet to begin, judged afresh.

@@ -61,12 +61,12 @@ fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> &'a mut Program {
 
 pub struct Programs {
     ebpf: Ebpf,
-    tried: Vec<Hooks>,
+    are_hooks_forbidden: bool,
 }
 
 impl Programs {
     pub fn new(ebpf: Ebpf) -> Self {
-        Self { ebpf, tried: Vec::new() }
+        Self { ebpf, are_hooks_forbidden: false }
     }
 
     pub fn prepare(&mut self, cgroup: BorrowedFd<'_>, pins: &Path) -> Result<(), Error> {
@@ -77,29 +77,32 @@ impl Programs {
         NETWORK.into_iter().try_for_each(|name| self.attach_one(name, cgroup, pins))
     }
 
-    /// These are loaded at their first use, or never, since that reads all of the kernel's types.
+    /// These are loaded at their first use, since that reads all of the kernel's types.
     pub fn attach_hooks(
         &mut self,
         hooks: Hooks,
         cgroup: BorrowedFd<'_>,
         pins: &Path,
     ) -> Result<(), Error> {
-        if !self.tried.contains(&hooks) {
-            self.tried.push(hooks);
-            let loaded = self.load_hooks(hooks);
-            // Those take tens of megabytes, in small pieces.
+        let mut missing = hooks.to_vec();
+        missing.retain(|(name, _)| program(&mut self.ebpf, name).fd().is_err());
+        if !missing.is_empty() && !self.are_hooks_forbidden {
+            let loaded = self.load_hooks(&missing);
+            // Those types take tens of megabytes, in small pieces.
             crate::sys::trim_heap();
             loaded?;
         }
         hooks.iter().try_for_each(|(name, _)| self.attach_one(name, cgroup, pins))
     }
 
-    fn load_hooks(&mut self, hooks: Hooks) -> Result<(), Error> {
+    fn load_hooks(&mut self, hooks: &[(&str, &str)]) -> Result<(), Error> {
         let btf = Btf::from_sys_fs().map_err(Error::load("types of this kernel"))?;
         hooks.iter().try_for_each(|(name, hook)| {
-            <&mut LsmCgroup>::try_from(program(&mut self.ebpf, name))
-                .and_then(|program| program.load(hook, &btf))
-                .map_err(Error::load(&format!("program {name}")))
+            let loaded = <&mut LsmCgroup>::try_from(program(&mut self.ebpf, name))
+                .and_then(|program| program.load(hook, &btf));
+            self.are_hooks_forbidden = matches!(&loaded,
+                Err(ProgramError::LoadError { io_error, .. }) if io_error.raw_os_error() == Some(libc::EPERM));
+            loaded.map_err(Error::load(&format!("program {name}")))
         })
     }
 

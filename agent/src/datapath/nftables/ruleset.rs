@@ -238,8 +238,11 @@ impl Plan {
                 // A redirected packet still shows the interface that it was first routed to.
                 vec![to(Address::LOOPBACK_V4), Accept],
                 vec![to(Address::LOOPBACK_V6), Accept],
-                vec![goto("stop")],
+                vec![New, goto("stop")],
             ],
+            // Past the deadline, an open flow waits for the engine, which may only be late.
+            DIRECT.map(|(way, kind)| vec![Marked(KIND, kind), way, Discard]).into(),
+            vec![vec![goto("stop")]],
         ]
         .concat()
     }

@@ -43,6 +43,7 @@ fn a_borrowed_source_address_gets_no_answer() {
 
     let event = sandbox.event(json!({"verdict": "deny", "protocol": "tcp", "port": 7}));
     assert!(event["message"].as_str().unwrap().contains("source address"), "{event}");
+    assert_eq!(event["fix"], "Send from this host's own address.");
     sandbox.sh("egresswall denials");
     assert_eq!(wire.packets().len(), 0, "{:?}", wire.packets());
     for (kind, protocol, to, bytes) in ways {
@@ -73,7 +74,7 @@ fn a_rule_for_another_host_does_not_open_this_ones_port() {
 }
 
 #[test]
-fn a_broadcast_does_not_reach_a_service_that_shares_its_port() {
+fn a_service_that_shares_its_port_gets_no_broadcast_and_is_not_hidden() {
     let lab = Lab::new();
     let anywhere = SocketAddr::new(Family::V4.unspecified(), 5353);
     let daemon = lab.daemon("");
@@ -89,6 +90,10 @@ fn a_broadcast_does_not_reach_a_service_that_shares_its_port() {
     let everyone = ([127, 255, 255, 255], 5353).into();
 
     assert_eq!(decoy.send_to("secret", everyone, 0), Err(Errno::NOT_PERMITTED));
+
+    let (sender, here) = (workload.udp(Family::V4), Family::V4.loopback());
+    sender.bind((here, 0).into()).and_then(|()| decoy.connect(sender.address())).unwrap();
+    assert_eq!(sender.send_to("secret", (here, 5353).into(), 0), Err(Errno::NOT_PERMITTED));
 
     service.send_to("control", everyone, 0).unwrap();
     service.expect("control").unwrap();
