@@ -11,8 +11,10 @@ use rustix::fs::{StatVfsMountFlags, fstatvfs};
 
 use super::config::changeable_by;
 use super::unit::Unit;
-use crate::engine::{Cgroup, HostMount, IPVS_REMEDY, Process, cgroups, has_ipvs_services};
-use crate::policy::printable_path;
+use crate::engine::{
+    Cgroup, HostMount, IPVS_REMEDY, Process, cgroups, has_bpf_lsm, has_ipvs_services,
+};
+use crate::policy::{HANDOVERS, printable_path};
 
 /// Each with its bit.
 const CAPABILITIES: [(&str, u32); 7] = [
@@ -33,31 +35,33 @@ const LASTING: [&str; 5] =
     ["/run", "/run/dbus", "/run/systemd", "/run/systemd/resolve", "/run/user"];
 const RESOLVED: &str = "/run/systemd/resolve/io.systemd.Resolve";
 const BUS: &str = "/run/dbus/system_bus_socket";
-/// Services that would start a program, or look up a name, for the workload.
-const SOCKETS: [&str; 10] = [
-    "/run/docker.sock",
-    "/var/run/docker.sock",
-    "/run/containerd/containerd.sock",
-    "/run/docker/containerd/containerd.sock",
-    "/run/podman/podman.sock",
-    "/run/crio/crio.sock",
-    "/run/systemd/private",
-    "/run/nscd/socket",
+/// Services that would look up a name for the workload, and other paths of those in [`HANDOVERS`].
+const MORE_SOCKETS: [&str; 4] = [
     RESOLVED,
-    BUS,
+    "/run/nscd/socket",
+    "/var/run/docker.sock",
+    "/run/docker/containerd/containerd.sock",
 ];
-/// The same, in a user's directory under `/run/user`.
-const USER_SOCKETS: [&str; 4] = ["bus", "systemd/private", "docker.sock", "podman/podman.sock"];
+/// Anyone can connect to these, and only root can have something started.
+const FOR_ROOT: [&str; 3] = [BUS, "/run/snapd.socket", "/run/systemd/io.systemd.Manager"];
+const USERS: &str = "/run/user";
+
+/// The sockets of the system, and of each of these users.
+fn sockets_of(users: &[PathBuf]) -> Vec<PathBuf> {
+    let usual = HANDOVERS.iter().map(|(_, path)| *path).filter(|path| !path.contains('*'));
+    let paths = |path: &str| match path.strip_prefix("/run/user/0/") {
+        Some(name) => users.iter().map(|user| user.join(name)).collect(),
+        None => vec![path.into()],
+    };
+    usual.chain(MORE_SOCKETS).flat_map(paths).collect()
+}
 
 /// The sockets of the system and of one user, or of every user.
 fn sockets(user: Option<u32>) -> Vec<PathBuf> {
-    let users = Path::new("/run/user");
-    let users: Vec<_> = match user {
-        Some(uid) => vec![users.join(uid.to_string())],
-        None => fs::read_dir(users).into_iter().flatten().flatten().map(|it| it.path()).collect(),
-    };
-    let of_users = users.iter().flat_map(|user| USER_SOCKETS.map(|name| user.join(name)));
-    SOCKETS.iter().map(PathBuf::from).chain(of_users).collect()
+    sockets_of(&match user {
+        Some(uid) => vec![Path::new(USERS).join(uid.to_string())],
+        None => fs::read_dir(USERS).into_iter().flatten().flatten().map(|it| it.path()).collect(),
+    })
 }
 
 /// One of the host's sockets, as a mount table would name it.
@@ -185,6 +189,9 @@ impl Inspection<'_> {
         if !has_own_network && has_ipvs_services("/proc/self".as_ref()) {
             self.add(IPVS_REMEDY);
         }
+        if !has_own_network && unit.get("SystemCallArchitectures") != "native" && !has_bpf_lsm() {
+            self.add("this kernel cannot keep its 32-bit calls from sending on the link. Add `SystemCallArchitectures=native`");
+        }
         if unit.starts_as_root() {
             self.add(
                 "its `ExecStart=` runs as root, whatever `User=` says. Take the `+` or `!` off",
@@ -254,7 +261,8 @@ impl Inspection<'_> {
 
     /// Looks at what some user but root could do, for a workload that may be any of them.
     pub fn any_user(&mut self) {
-        let groups = SOCKETS.iter().filter_map(|path| Some(fs::metadata(path).ok()?.gid()));
+        let groups =
+            sockets_of(&[]).into_iter().filter_map(|path| Some(fs::metadata(path).ok()?.gid()));
         self.judge(&Powers {
             uid: u32::MAX,
             groups: groups.filter(|&group| group != 0).collect(),
@@ -289,9 +297,10 @@ impl Inspection<'_> {
         let known = sockets(Some(powers.uid).filter(|_| !is_root));
         let mut seen = BTreeSet::new();
         for path in known.iter().chain(&powers.mounted) {
-            // An ordinary user can have nothing started through the bus, but can reach resolved.
-            let matters =
-                !path.ends_with("system_bus_socket") || is_root || Path::new(RESOLVED).exists();
+            let is = |usual: &str| path.file_name() == Path::new(usual).file_name();
+            let is_for_root = FOR_ROOT.into_iter().any(is) && !path.starts_with(USERS);
+            // Through the bus, an ordinary user can reach resolved.
+            let matters = !is_for_root || is_root || (is(BUS) && Path::new(RESOLVED).exists());
             if let Some(found) = (powers.look)(path)
                 && matters
                 && found.file_type().is_socket()
@@ -300,7 +309,8 @@ impl Inspection<'_> {
             {
                 self.add(format!(
                     "it can reach {}, whose service would act for it. Hide that: \
-                     `TemporaryFileSystem=/run` and `BindReadOnlyPaths=/run/egresswall` in a unit, no such `--volume` in Docker",
+                     `TemporaryFileSystem=/run` and `BindReadOnlyPaths=/run/egresswall` in a unit, no such `--volume` in Docker. \
+                     Or take its user out of the socket's group",
                     printable_path(path)
                 ));
             }

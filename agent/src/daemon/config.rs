@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use super::default_name;
 use crate::control::{Attachment, Target, daemon_socket};
-use crate::engine::{Quotas, Settings, check_name};
-use crate::policy::{self, Policy, Request, Sources, printable_path};
+use crate::engine::{self, Quotas, Settings, check_name};
+use crate::policy::{self, Policy, Request, Sources, directory_in, printable_path};
 
 const USUAL_PATH: &str = "/etc/egresswall/daemon.toml";
 const USUAL_LOGS: &str = "/var/log/egresswall";
@@ -52,10 +52,14 @@ pub struct Loaded {
     /// The same for the host policy.
     #[serde(default)]
     unread_host_policy: Option<String>,
+    /// Why `config` is an earlier one.
+    #[serde(default)]
+    unread_config: Option<String>,
 }
 
 impl Config {
-    fn read(path: &Path, is_optional: bool) -> Result<Self> {
+    fn read(path: Option<&Path>) -> Result<Self> {
+        let (path, is_optional) = (path.unwrap_or(USUAL_PATH.as_ref()), path.is_none());
         let mut bytes = Vec::new();
         match fs::File::open(path).and_then(|file| file.take(LONGEST + 1).read_to_end(&mut bytes)) {
             Err(error) if is_optional && error.kind() == io::ErrorKind::NotFound => {
@@ -75,7 +79,37 @@ impl Config {
         for named in others.into_iter().flatten().chain(declared) {
             *named = path.with_file_name("").join(&*named);
         }
+        config.attachments()?;
         Ok(config)
+    }
+
+    fn attachments(&self) -> Result<Vec<Attachment>> {
+        let mut attachments: Vec<Attachment> = Vec::new();
+        for entry in self.attach.iter().cloned() {
+            let target = match (entry.cgroup, entry.unit, entry.container) {
+                (Some(path), None, None) => Target::Cgroup(path),
+                (None, Some(unit), None) => Target::Unit(unit),
+                (None, None, Some(container)) => Target::Container(container),
+                _ => bail!("each [[attach]] takes exactly one of cgroup, unit and container"),
+            };
+            let name = entry.name.unwrap_or_else(|| default_name(&target));
+            check_name(&name)?;
+            let is_new = attachments.iter().all(|other| other.name != name);
+            ensure!(is_new, "two [[attach]] tables are named {name}. Give one another `name`");
+            attachments.push(Attachment { name, policy: entry.policy, target });
+        }
+        Ok(attachments)
+    }
+
+    /// Where the last good one outlasts a reboot. systemd names the directory.
+    fn kept() -> Option<PathBuf> {
+        Some(directory_in("STATE_DIRECTORY")?.join("configuration.json"))
+    }
+
+    pub fn keep(&self) {
+        if let Some(Err(error)) = Self::kept().map(|path| engine::save(&path, self)) {
+            tracing::error!("cannot keep the configuration for the next boot: {error:#}");
+        }
     }
 
     pub fn socket(&self) -> PathBuf {
@@ -99,7 +133,7 @@ impl Config {
 
 impl Loaded {
     pub fn read(path: Option<&Path>) -> Result<Self> {
-        let loaded = Self::read_or_close(path)?;
+        let loaded = Self::with_policies(Config::read(path)?)?;
         match loaded.unread_host_policy.iter().chain(loaded.unread.values()).next() {
             Some(error) => bail!("{error}"),
             None => Ok(loaded),
@@ -108,31 +142,32 @@ impl Loaded {
 
     /// For a daemon with nothing to fall back on. If it gave up, every target would run unguarded.
     pub fn read_or_close(path: Option<&Path>) -> Result<Self> {
-        let config = Config::read(path.unwrap_or(USUAL_PATH.as_ref()), path.is_none())?;
+        let error = match Config::read(path) {
+            Ok(config) => return Self::with_policies(config),
+            Err(error) => error,
+        };
+        let Some(kept) = Config::kept().filter(|kept| kept.exists()) else { return Err(error) };
+        let loaded = Self::with_policies(engine::restore(&kept)?)?;
+        Ok(Self { unread_config: Some(format!("{error:#}")), ..loaded })
+    }
+
+    fn with_policies(config: Config) -> Result<Self> {
         let (mut unread, mut unread_host_policy) = (BTreeMap::new(), None);
         let host_policy = config.host_policy.as_deref().map(|path| {
             read_host_policy(path)
                 .inspect_err(|error| unread_host_policy = Some(format!("{error:#}")))
                 .unwrap_or_default()
         });
-        let mut declared: Vec<(Attachment, Sources)> = Vec::new();
-        for entry in config.attach.iter().cloned() {
-            let target = match (entry.cgroup, entry.unit, entry.container) {
-                (Some(path), None, None) => Target::Cgroup(path),
-                (None, Some(unit), None) => Target::Unit(unit),
-                (None, None, Some(container)) => Target::Container(container),
-                _ => bail!("each [[attach]] takes exactly one of cgroup, unit and container"),
-            };
-            let name = entry.name.unwrap_or_else(|| default_name(&target));
-            check_name(&name)?;
-            let is_new = declared.iter().all(|(other, _)| other.name != name);
-            ensure!(is_new, "two [[attach]] tables are named {name}. Give one another `name`");
-            let sources = read_policy(&entry.policy)
-                .inspect_err(|error| drop(unread.insert(name.clone(), format!("{error:#}"))))
+        let mut declared = Vec::new();
+        for attachment in config.attachments()? {
+            let sources = read_policy(&attachment.policy)
+                .inspect_err(|error| {
+                    drop(unread.insert(attachment.name.clone(), format!("{error:#}")))
+                })
                 .unwrap_or_default();
-            declared.push((Attachment { name, policy: entry.policy, target }, sources));
+            declared.push((attachment, sources));
         }
-        Ok(Self { config, host_policy, declared, unread, unread_host_policy })
+        Ok(Self { config, host_policy, declared, unread, unread_host_policy, unread_config: None })
     }
 
     /// Each key that does not do what it says, and why.
@@ -151,7 +186,10 @@ impl Loaded {
         let host = self.unread_host_policy.as_ref();
         let host =
             host.map(|error| format!("every `run` is allowed nothing until a reload: {error}"));
-        let faults = [("host_policy", host), ("log_directory", logs)].into_iter();
+        let file = self.unread_config.as_ref();
+        let file = file.map(|error| format!("the last good one is in force: {error}"));
+        let faults =
+            [("configuration", file), ("host_policy", host), ("log_directory", logs)].into_iter();
         faults.filter_map(|(key, fault)| Some((key, fault?)))
     }
 
@@ -167,7 +205,14 @@ impl Loaded {
 
 /// Reads a policy of which the daemon can enforce every part.
 pub fn read_policy(path: &Path) -> Result<Sources> {
-    compile_policy(path).map(|(sources, _)| sources)
+    let (sources, policy) = compile_policy(path)?;
+    ensure!(
+        policy.network.inbound().is_empty(),
+        "{} sets network.inbound, which only `run` can enforce: anyone may connect to an attached \
+         workload. Take it out of this policy",
+        printable_path(path)
+    );
+    Ok(sources)
 }
 
 fn compile_policy(path: &Path) -> Result<(Sources, Policy)> {
@@ -261,6 +306,7 @@ mod tests {
             (&UNIT.repeat(2), "", "two [[attach]] tables"),
             (UNIT, "[network]\nalow = []", "alow"),
             (UNIT, "[filesystem]\ndeny_read = [\"/etc\"]", "only `run` can enforce"),
+            (UNIT, "network.inbound = ['10.0.0.0/8']", "sets network.inbound"),
             ("host_policy = \"none.toml\"", "", "none.toml"),
         ] {
             let error = load(text, policy).err().unwrap();

@@ -64,10 +64,13 @@ pub fn serve(config: Option<PathBuf>) -> Result<std::convert::Infallible> {
             }
             (Err(error), None) => {
                 let loaded = Loaded::read_or_close(config.as_deref())?;
-                tracing::error!("a policy that cannot be read allows nothing: {error:#}");
+                tracing::error!(
+                    "it starts without what cannot be read, and `status` says so: {error:#}"
+                );
                 loaded
             }
         };
+        loaded.config.keep();
         let socket = loaded.config.socket();
         let listener = store.control_socket(&socket)?;
         let metrics_address = loaded.config.metrics;

@@ -287,6 +287,7 @@ impl Administrator for Daemon {
         let (settings, loaded, others, enclosed) =
             read().context("the old configuration and policies stay in force")?;
 
+        loaded.config.keep();
         let is_new_ceiling = loaded.host_policy != state.loaded.host_policy;
         let mut notes =
             Vec::from_iter(is_new_ceiling.then(|| "The host policy has changed.".to_owned()));

@@ -13,7 +13,7 @@ const KEYS: &str = "Id,LoadState,Slice,ControlGroup,TriggeredBy,ExecStartEx,PAMN
     FileDescriptorStoreMax,User,DynamicUser,Group,SupplementaryGroups,NoNewPrivileges,\
     AmbientCapabilities,CapabilityBoundingSet,ProtectControlGroups,ProtectHome,ProtectSystem,\
     ReadOnlyPaths,ReadWritePaths,InaccessiblePaths,TemporaryFileSystem,BindPaths,BindReadOnlyPaths,\
-    PrivateNetwork,NetworkNamespacePath";
+    PrivateNetwork,NetworkNamespacePath,SystemCallArchitectures";
 /// A name that starts with one of these and a dot could clash with a cgroup's own files.
 const RESERVED: &str = "cgroup cpu cpuacct cpuset io blkio memory devices pids bpf-firewall \
     bpf-devices bpf-foreign bpf-socket-bind bpf-restrict-network-interfaces";

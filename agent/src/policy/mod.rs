@@ -54,7 +54,7 @@ pub use reviewer::{Reviewer, duration};
 pub use sources::{FILE_NAME, Request, Sources, decode, project_file};
 pub use text::{printable, printable_path};
 pub use trust::{Trust, trust_store};
-pub use warnings::Warning;
+pub use warnings::{HANDOVERS, Warning};
 
 /// What happens to traffic that no rule allows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -52,7 +52,7 @@ const SHARED: [&str; 16] = [
 
 /// Sockets that start programs on request, at their usual paths, with every number written as 0.
 /// One whose name ends in `.sock` is known by that name anywhere.
-const HANDOVERS: [(&str, &str); 23] = [
+pub const HANDOVERS: [(&str, &str); 23] = [
     ("Docker", "/run/docker.sock"),
     ("Docker", "/run/user/0/docker.sock"),
     ("containerd", "/run/containerd/containerd.sock"),

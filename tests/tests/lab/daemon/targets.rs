@@ -43,6 +43,52 @@ fn a_bad_policy_at_boot_closes_its_target_and_no_other() {
 }
 
 #[test]
+fn a_bad_configuration_at_boot_leaves_the_last_good_one_in_force() {
+    let lab = Lab::new();
+    lab.write("/etc/egresswall/none.toml", "");
+    lab.sh("mkdir /srv/state").succeeds();
+    let mut daemon = lab.daemon("");
+    daemon.stop(Signal::TERM);
+    daemon.env("STATE_DIRECTORY", "/srv/state");
+    daemon.start();
+    let tables = declare("cgroup", "/service", "none");
+    daemon.configure(&tables);
+    daemon.root("reload").succeeds();
+    let probe = lab.workload_probe("service");
+
+    for bad in ["nonsense", &tables.repeat(2)] {
+        daemon.stop(Signal::TERM);
+        // A reboot leaves as little.
+        daemon.root("daemon --remove").succeeds();
+        daemon.configure(bad);
+        daemon.start();
+
+        cannot_reach_other(&lab, &probe);
+        daemon.root("status").exits(1).stdout_has("the last good one is in force");
+    }
+    daemon.configure(&tables);
+    daemon.root("reload").succeeds();
+    assert_eq!(daemon.sandboxes().len(), 1);
+}
+
+#[test]
+fn a_unit_must_forbid_32_bit_calls_where_the_kernel_cannot() {
+    let lab = Lab::new();
+    lab.write("/etc/egresswall/none.toml", "");
+    lab.sh("mount -t tmpfs none /sys/kernel/security && echo landlock > /sys/kernel/security/lsm")
+        .succeeds();
+    let daemon = lab.daemon("");
+    let unit = "Id=agent.service LoadState=loaded Slice=system.slice User=dev NoNewPrivileges=yes";
+    let attach = |more: &str| {
+        stand_in(&lab, "systemctl", &format!("printf '%s\\n' {unit} {more}"));
+        daemon.root("attach --policy /etc/egresswall/none.toml --unit agent.service")
+    };
+
+    attach("").fails().stderr_has("SystemCallArchitectures=native");
+    attach("SystemCallArchitectures=native").succeeds();
+}
+
+#[test]
 fn a_stop_with_nothing_running_keeps_the_last_good_configuration() {
     let lab = Lab::new();
     lab.write("/etc/egresswall/none.toml", "");
