@@ -68,9 +68,10 @@ const IN_HOME: &[&str] = &[
 ];
 
 /// Their readers give up on a file that they cannot open, so these look empty instead.
-const EMPTIED: [(&str, &str); 6] = [
+const EMPTIED: [(&str, &str); 7] = [
     (".config/containers/auth.json", "{}"),
     (".config/gh/hosts.yml", ""),
+    (".config/pypoetry/auth.toml", ""),
     (".docker/config.json", "{}"),
     (".netrc", ""),
     (".pgpass", ""),
@@ -78,8 +79,33 @@ const EMPTIED: [(&str, &str); 6] = [
 ];
 
 /// These also say where the registry is, so only their secret lines go.
-const FILTERED: [&str; 2] = [".npmrc", ".yarnrc.yml"];
-const SECRET_WORDS: [&str; 4] = ["_auth", "_password", "npmAuthToken", "npmAuthIdent"];
+const FILTERED: [(&str, IsSecret); 6] = [
+    (".npmrc", is_npm_secret),
+    (".yarnrc.yml", is_npm_secret),
+    (".bunfig.toml", |line| has_any(line, &["token", "password"])),
+    (".m2/settings.xml", |line| has_any(line, &["<password>", "<passphrase>", "bearer "])),
+    (".gradle/gradle.properties", |line| {
+        let name = line.split(['=', ':']).next().unwrap_or_default();
+        has_any(name, &["password", "token", "secret", "key"])
+    }),
+    // A login's name is its host's, and these are the other names that have two parts.
+    (".bundle/config", |line| {
+        let (name, _) = line.split_once("__").unwrap_or_default();
+        let setting = name.strip_prefix("BUNDLE_");
+        setting.is_some_and(|setting| !["BUILD", "GEM", "LOCAL", "MIRROR"].contains(&setting))
+    }),
+];
+
+type IsSecret = fn(&str) -> bool;
+
+fn is_npm_secret(line: &str) -> bool {
+    ["_auth", "_password", "npmAuthToken", "npmAuthIdent"].iter().any(|word| line.contains(word))
+}
+
+fn has_any(line: &str, words: &[&str]) -> bool {
+    let line = line.to_lowercase();
+    words.iter().any(|word| line.contains(word))
+}
 
 /// Variables that move one of the stores.
 const MOVED_BY: &[&str] = &[
@@ -118,8 +144,13 @@ pub fn hide(
             .extend(places.in_homes(name).into_iter().map(|path| (path, Cover::Text(text.into()))));
     }
     stores.extend(directory_in("NETRC").map(|path| (path, Cover::Text(Vec::new()))));
-    for path in FILTERED.iter().flat_map(|name| places.in_homes(name)) {
-        stores.extend(without_secrets(&path).map(|text| (path, Cover::Text(text))));
+    let usual = FILTERED.iter().flat_map(|&(name, is_secret)| {
+        places.in_homes(name).into_iter().map(move |path| (path, is_secret))
+    });
+    let moved =
+        ["NPM_CONFIG_USERCONFIG", "npm_config_userconfig"].into_iter().filter_map(directory_in);
+    for (path, is_secret) in usual.chain(moved.map(|path| (path, is_npm_secret as IsSecret))) {
+        stores.extend(without_secrets(&path, is_secret).map(|text| (path, Cover::Text(text))));
     }
 
     let mut covered = Vec::new();
@@ -130,9 +161,12 @@ pub fn hide(
             continue;
         }
 
-        if !layout.shows(&real)
-            // An agent's preset has put it there.
-            || layout.aliases.iter().any(|(at, _)| *at == real)
+        let is_shown = match layout.aliases.iter().any(|(at, _)| *at == real) {
+            // A preset has put it there: an agent's login, or a tool's settings.
+            true => cover != Cover::Hidden,
+            false => layout.shows(&real),
+        };
+        if !is_shown
             || readable.iter().any(|open| real.starts_with(open))
             || writable.contains(&real)
         {
@@ -178,10 +212,9 @@ pub fn is_private_key(path: &Path) -> bool {
 }
 
 /// `None` if the file holds no secret. One that a variable supplies is not in the file.
-fn without_secrets(path: &Path) -> Option<Vec<u8>> {
+fn without_secrets(path: &Path, is_secret: IsSecret) -> Option<Vec<u8>> {
     let text = String::from_utf8_lossy(&read_small(path)?).into_owned();
-    let is_secret =
-        |line: &str| SECRET_WORDS.iter().any(|word| line.contains(word)) && !line.contains("${");
+    let is_secret = |line: &str| is_secret(line) && !line.contains("${");
     let kept: String = text.split_inclusive('\n').filter(|line| !is_secret(line)).collect();
     (kept != text).then(|| kept.into_bytes())
 }

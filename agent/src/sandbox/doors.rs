@@ -8,7 +8,7 @@ use super::sys;
 
 pub(super) const NAMESPACE_REMEDY: &str = "allow user namespaces: the sysctls \
     user.max_user_namespaces and kernel.unprivileged_userns_clone must not be 0, on Ubuntu egresswall \
-    needs an AppArmor profile that grants `userns`, and a container must not mask /proc";
+    needs the AppArmor profile that its Debian package installs, and a container must not mask /proc";
 pub(super) const LANDLOCK_REMEDY: &str = "this kernel has no usable Landlock; use Linux 6.1 or later with `landlock` in the `lsm=` boot option";
 pub(super) const UNIX_REMEDY: &str =
     "use Linux 7.1 or later, or add `bpf` to the `lsm=` boot option";

@@ -180,7 +180,7 @@ impl Places {
 
     /// Each place where a tool may look for this file of the home directory.
     pub fn in_homes(&self, name: &str) -> Vec<PathBuf> {
-        const MOVED: [(&str, &str); 11] = [
+        const MOVED: [(&str, &str); 13] = [
             (".config/gh/", "GH_CONFIG_DIR"),
             (".cache/huggingface/", "HF_HOME"),
             (".docker/", "DOCKER_CONFIG"),
@@ -191,6 +191,8 @@ impl Places {
             (".cargo/", "CARGO_HOME"),
             (".claude/", "CLAUDE_CONFIG_DIR"),
             (".codex/", "CODEX_HOME"),
+            (".bundle/", "BUNDLE_USER_HOME"),
+            (".gradle/", "GRADLE_USER_HOME"),
             (".gnupg/", "GNUPGHOME"),
         ];
         let moved = MOVED.iter().filter_map(|(usual, variable)| {

@@ -22,10 +22,12 @@ use crate::policy::{FILE_NAME, directory_in, printable_path, trust_store};
 const LEVELS: usize = 3;
 
 /// Protected in any directory.
-const FILES: [&str; 14] = [
+const FILES: [&str; 16] = [
     FILE_NAME,
     ".mcp.json",
     ".envrc",
+    ".devcontainer",
+    ".devcontainer.json",
     ".claude.json",
     ".gitconfig",
     ".bashrc",

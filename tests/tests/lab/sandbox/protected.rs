@@ -20,6 +20,8 @@ fn policy_events_trust_and_hooks_cannot_be_changed() {
             ".mcp.json",
             ".envrc",
             "sub/.envrc",
+            ".devcontainer/egresswall/policy.toml",
+            ".devcontainer.json",
             "a/b/c/d/.mcp.json",
             "a/b/c/d/.git/hooks/pre-commit",
             "../.bashrc",

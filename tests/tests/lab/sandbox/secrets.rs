@@ -70,6 +70,41 @@ fn credentials_are_hidden_unless_the_policy_opens_them() {
 }
 
 #[test]
+fn a_registrys_settings_are_shown_without_its_login() {
+    let lab = Lab::new();
+    let files = [
+        (".m2/settings.xml", "<url>plain</url>\n", "<password>hunter2</password>\n"),
+        (".gradle/gradle.properties", "org.gradle.daemon=plain\n", "repoPassword=hunter2\n"),
+        (".bundle/config", "BUNDLE_MIRROR__ALL: plain\n", "BUNDLE_GEMS__EXAMPLE: me:hunter2\n"),
+        (".bunfig.toml", "registry = 'plain'\n", "token = 'hunter2'\n"),
+    ];
+    for (name, plain, secret) in files {
+        lab.write(lab.home().join(name), [plain, secret].concat());
+    }
+    let read = format!("cd; cat {}", files.map(|(name, ..)| name).join(" "));
+    let kept = files.map(|(_, plain, _)| plain).concat();
+
+    for flags in ["", "--preset maven,rubygems,npm"] {
+        assert_eq!(lab.run(flags, &read).succeeds().stdout, kept, "{flags}");
+    }
+    let opened = lab.policy("presets = ['maven']\nfilesystem.allow_read = ['~/.m2/settings.xml']");
+    lab.run(opened, "cat ~/.m2/settings.xml").succeeds().stdout_has("hunter2");
+}
+
+#[test]
+fn an_agent_that_is_given_its_real_directory_stays_logged_in() {
+    let lab = Lab::new();
+    lab.write(lab.home().join(".claude/.credentials.json"), "login");
+    let read = |presets: &str| {
+        let policy = format!("presets = [{presets}]\nfilesystem.allow_write = ['~/.claude']");
+        lab.run(lab.policy(policy), "cat ~/.claude/.credentials.json")
+    };
+
+    read("'claude-code'").succeeds().stdout_has("login");
+    read("").fails();
+}
+
+#[test]
 fn credentials_are_hidden_where_variables_move_them() {
     let lab = Lab::new();
     outside(&lab, "cd; mkdir -p docker claude gemini/.gemini
