@@ -52,13 +52,17 @@ pub fn explain(sandbox: &Sandbox, report: &Report) -> Event {
             sandbox.is_stale.store(true, Ordering::Relaxed);
             let message =
                 format!("A packet to {address} had a source address that is not this host's.");
-            flow.refused(Reason::ProtocolNotAllowed).message(message)
+            flow.refused(Reason::ProtocolNotAllowed)
+                .message(message)
+                .fix("Send from this host's own address.")
         }
         _ => {
             let message = format!(
                 "A packet to {address} had IP options, or a protocol that no rule can allow."
             );
-            flow.refused(Reason::ProtocolNotAllowed).message(message)
+            flow.refused(Reason::ProtocolNotAllowed)
+                .message(message)
+                .fix("Send plain TCP, UDP or pings.")
         }
     }
     .ip(address);

@@ -98,6 +98,15 @@ impl Event {
                 ("icmp", _) => self.ip.map(|ip| ip.to_string()),
                 ("udp", Some(port)) => Some(format!("udp://{name}:{port}")),
                 (_, Some(22)) => Some(format!("ssh://{name}")),
+                // The connection was open, and spoke no TLS that names a server.
+                ("tcp", Some(port))
+                    if matches!(
+                        self.reason,
+                        Some(Reason::ProtocolNotAllowed | Reason::ServerNameNotAllowed)
+                    ) =>
+                {
+                    Some(format!("tcp://{name}:{port}"))
+                }
                 (_, None | Some(80 | 443)) => Some(name.to_string()),
                 (_, Some(port)) => Some(format!("{name}:{port}")),
             };
@@ -137,6 +146,10 @@ mod tests {
             (
                 refused(Reason::ProtocolNotAllowed, "udp").host("a.example").port(9),
                 "udp://a.example:9",
+            ),
+            (
+                refused(Reason::ProtocolNotAllowed, "tcp").host("a.example").port(80),
+                "tcp://a.example:80",
             ),
             (
                 refused(Reason::AddressNotAllowed, "tcp").ip(ip("2001:db8::3")).port(443),

@@ -23,6 +23,10 @@ const WRAPPERS: &[&str] = &[
     "unshare", "watch", "xargs",
 ];
 
+/// git's own options that take the next word.
+const GIT_VALUES: &[&str] =
+    &["-C", "-c", "--attr-source", "--config-env", "--git-dir", "--namespace", "--work-tree"];
+
 /// After `time` or `!`, the grammar takes these for programs.
 const KEYWORDS: &[&str] = &["!", "{", "do", "elif", "else", "if", "then", "until", "while"];
 
@@ -115,6 +119,13 @@ fn started_by(words: &[String]) -> Result<Vec<Vec<String>>> {
         }
         "eval" => script(&arguments.join(" ")),
         "trap" => arguments.iter().find(|word| !is_option(word)).map_or(Ok(vec![]), |w| script(w)),
+        // The same command, without the options before its verb.
+        "git" if arguments.first().is_some_and(is_option) => {
+            let is_verb =
+                |&at: &usize| !is_option(&words[at]) && !GIT_VALUES.contains(&&*words[at - 1]);
+            let verb = (1..words.len()).find(is_verb);
+            Ok(Vec::from_iter(verb.map(|at| [&words[..1], &words[at..]].concat())))
+        }
         "find" => {
             let runs = |word: &String| word.starts_with("-exec") || word.starts_with("-ok");
             let ends = |word: &String| word == ";" || word == "+";

@@ -48,9 +48,10 @@ fn stem(segment: &str) -> &str {
     segment[..end].trim_end_matches(|c: char| c == '.' || c.is_whitespace()).trim_start()
 }
 
-/// The spelling that deny rules compare.
+/// The spelling that deny rules compare. Forges serve a repository with and without `.git`.
 pub(super) fn folded(segment: &str) -> String {
-    stem(segment).to_uppercase().to_lowercase()
+    let folded = stem(segment).to_uppercase().to_lowercase();
+    folded.strip_suffix(".git").filter(|name| !name.is_empty()).map(Into::into).unwrap_or(folded)
 }
 
 /// Whether a segment that a rule does not spell out may pass. An encoded slash may not, but for

@@ -25,19 +25,11 @@ impl Need {
         if has_other_remedy || is_quic {
             return None;
         }
-        let to = event.rule_that_allows()?;
-        let to = match (event.reason, event.port) {
-            (Some(Reason::DeniedByRule | Reason::Overloaded | Reason::HttpNotAllowed), _) => {
-                return None;
-            }
-            // The connection was open, and spoke no TLS that names a server.
-            (Some(Reason::ProtocolNotAllowed | Reason::ServerNameNotAllowed), Some(port))
-                if protocol == "tcp" && event.host.is_some() && port != 22 =>
-            {
-                format!("tcp://{}:{port}", to.split(':').next()?)
-            }
-            _ => to,
-        };
+        let is_final = matches!(
+            event.reason,
+            Some(Reason::DeniedByRule | Reason::Overloaded | Reason::HttpNotAllowed)
+        );
+        let to = event.rule_that_allows().filter(|_| !is_final)?;
         Destination::parse(&to).ok().filter(|destination| !destination.is_dns())?;
         Some(Self { to, private: event.reason == Some(Reason::PrivateAddress) })
     }

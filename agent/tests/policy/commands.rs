@@ -17,6 +17,7 @@ fn a_denied_command_is_found_wherever_it_stands() {
             "! if rm x; then ls; fi",
             "ls && rm x",
             "ls; git rm x",
+            "git -C dir --no-pager -c a=b --git-dir=.git rm x",
             "ls | xargs -0 -n 1 rm",
             "ls\nrm x",
             "echo $(rm x)",

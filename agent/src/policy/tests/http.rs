@@ -98,6 +98,7 @@ fn a_deny_takes_the_widest_reading() {
         &[
             "GET a.example/org/secret",
             "PUT a.example/ORG/Secret/x",
+            "POST a.example/org/secret.git/git-receive-pack",
             "GET a.example/org/%73ecret",
             "GET a.example/org%2Fsecret",
             "GET a.example/org;v=1/secret.",
