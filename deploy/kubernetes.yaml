@@ -70,6 +70,18 @@ spec:
               x-kubernetes-preserve-unknown-fields: true
 
 ---
+# Source: egresswall/templates/quota.yaml
+# Some clusters, such as GKE, start no pod of these classes in a namespace that lacks a quota for them.
+apiVersion: v1
+kind: ResourceQuota
+metadata: { name: egresswall, namespace: egresswall }
+spec:
+  hard: { pods: 1G }
+  scopeSelector:
+    matchExpressions:
+      - { scopeName: PriorityClass, operator: In, values: [system-node-critical, system-cluster-critical] }
+
+---
 # Source: egresswall/templates/rbac.yaml
 apiVersion: v1
 kind: ServiceAccount
@@ -260,7 +272,7 @@ spec:
       serviceAccountName: egresswall-controller
       priorityClassName: system-cluster-critical
       imagePullSecrets: []
-      nodeSelector: { kubernetes.io/os: linux }
+      nodeSelector: {"kubernetes.io/os":"linux"}
       tolerations: [{ key: egresswall.dev/not-ready, operator: Exists }]
       containers:
         - name: egresswall

@@ -101,7 +101,7 @@ END
     serve etcd etcd --data-dir /dev/shm/etcd
     eventually true curl -s http://127.0.0.1:2379/health
     start_api_server
-    local controllers=daemonset,deployment,replicaset,job,garbagecollector,serviceaccount,root-ca-cert-publisher,endpointslice
+    local controllers=daemonset,deployment,replicaset,job,garbagecollector,serviceaccount,root-ca-cert-publisher,endpointslice,resourcequota
     serve manager kube-controller-manager --kubeconfig=$KUBECONFIG --leader-elect=false --secure-port=0 \
         --root-ca-file=/srv/ca.crt --controllers=$controllers
     serve scheduler kube-scheduler --kubeconfig=$KUBECONFIG --leader-elect=false --secure-port=0

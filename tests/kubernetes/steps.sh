@@ -66,7 +66,11 @@ two_policies() {
     has control.example.com "$(queries)"
     has back "$(inside strict 'echo back | nc -w 20 $(dig +short ok.example.com) 7')"
     has 'hello from ok' "$(inside strict 'curl -sSk https://ok.example.com')"
-    lacks hello "$(inside strict "curl -sSk --resolve other.example.com:443:$OK https://other.example.com")"
+    local neighbour="curl -sSk --resolve other.example.com:443:$OK https://other.example.com/neighbour"
+    lacks hello "$(inside strict "$neighbour-denied")"
+    has hello "$(inside db "$neighbour-control")"
+    eventually neighbour-control cat /srv/access.log
+    lacks neighbour-denied "$(cat /srv/access.log)"
     has refused "$(inside two "nc -w 20 $OK 7 < /dev/null")"
     has 'resolve' "$(inside two 'curl -sS http://ok.example.com')"
     has 'resolve' "$(inside strict 'curl -sS http://second.example.com/public')"
@@ -189,6 +193,7 @@ start_traffic() {
         (until [ -e /tmp/stop ]; do echo beat; sleep 1; done; echo last) | nc ok.example.com 7 > /tmp/flow 2>&1 &
         (until [ -e /tmp/stop ]; do nc -w 1 $OTHER 7; sleep 0.5; done) > /dev/null 2>&1 < /dev/null &
         until [ -s /tmp/flow ]; do sleep 1; done" | { timeout 10 cat || true; }
+    eventually beat inside strict 'cat /tmp/flow'
 }
 stop_traffic() {
     PATIENCE=30 eventually last inside strict 'touch /tmp/stop; tail -n 1 /tmp/flow'

@@ -68,7 +68,7 @@ impl Node {
         // One that we mounted would go with this container, and the filter with it.
         ensure!(
             statfs("/sys/fs/bpf").is_ok_and(|found| found.filesystem_type() == BPF_FS_MAGIC),
-            "the node has no bpffs. Mount it there with `mount -t bpf bpf /sys/fs/bpf`"
+            "the node has no bpffs. Mount it there with `mount -t bpf bpf /sys/fs/bpf`, and delete this pod"
         );
         Guards::check_leftovers()?;
         ClusterDns::parse(&fs::read_to_string("/etc/resolv.conf")?, &options.installation.namespace)

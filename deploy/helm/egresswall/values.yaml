@@ -2,6 +2,9 @@
 image: egresswall:0.3.0
 imagePullSecrets: []
 
+# For the controller and the uninstall job. Add kubernetes.io/arch if the image lacks a node's.
+controllerNodeSelector: { kubernetes.io/os: linux }
+
 # Pods here are never guarded, nor those in the release's own namespace.
 exemptNamespaces: [kube-system]
 

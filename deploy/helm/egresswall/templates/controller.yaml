@@ -14,7 +14,7 @@ spec:
       serviceAccountName: egresswall-controller
       priorityClassName: system-cluster-critical
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      nodeSelector: { kubernetes.io/os: linux }
+      nodeSelector: {{ toJson .Values.controllerNodeSelector }}
       tolerations: [{ key: egresswall.dev/not-ready, operator: Exists }]
       containers:
         - name: egresswall

@@ -41,7 +41,7 @@ spec:
       # It must start even where the CNI plugin is broken.
       hostNetwork: true
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      nodeSelector: { kubernetes.io/os: linux }
+      nodeSelector: {{ toJson .Values.controllerNodeSelector }}
       tolerations: [{ key: egresswall.dev/not-ready, operator: Exists }]
       containers:
         - name: egresswall
