@@ -125,6 +125,8 @@ pub fn install(groups: &[Packages]) -> Result<()> {
 fn apt_get(action: &str) -> Command {
     let mut command = as_root("env");
     command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", action]);
+    // A task's own output may be a path, for another command.
+    command.stdout(std::io::stderr());
     command
 }
 

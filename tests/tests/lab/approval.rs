@@ -32,7 +32,8 @@ fn a_grant_is_live_and_ends_on_time() {
     says(&sandbox, CURL, 6, "");
     assert_eq!(web.hosts(), ["other.example.com"]);
 
-    lab.egresswall("allow --for 1s other.example.com").succeeds().stdout_has("for 1s");
+    lab.egresswall("allow --for 6s other.example.com").succeeds().stdout_has("for 6s");
+    says(&sandbox, CURL, 0, "hello");
     wait_until("the grant ends", || sandbox.sh(CURL).0 == 6);
     assert!(sandbox.connect(OTHER.both(443)[0]).is_err());
 
@@ -160,13 +161,14 @@ fn a_grant_ends_though_the_disk_is_full() {
     let lab = Lab::new();
     let _web = lab.web();
     let sandbox = lab.sandbox("");
-    lab.egresswall("allow --for 2s other.example.com").succeeds();
+    lab.egresswall("allow --for 8s other.example.com").succeeds();
     lab.egresswall("allow ok.example.com").succeeds();
     lab.sh("mount -o remount,size=4m /run && cat /dev/zero > /run/full")
         .fails()
         .stderr_has("No space");
     lab.egresswall("allow --revoke ok.example.com").succeeds();
     says(&sandbox, "curl -sS https://ok.example.com", 6, "");
+    says(&sandbox, CURL, 0, "hello");
     wait_until("the grant ends", || sandbox.sh(CURL).0 == 6);
 }
 
@@ -179,9 +181,10 @@ fn grants_and_jobs_outlast_a_reload_and_a_restart_of_the_daemon() {
     lab.egresswall("allow ok.example.com").succeeds();
     lab.append("policy.toml", "network.allow = ['shared.example.com']\n");
     lab.egresswall("reload").succeeds();
-    lab.egresswall("allow --for 3s other.example.com").succeeds();
+    lab.egresswall("allow --for 10s other.example.com").succeeds();
     daemon.stop(lab::Signal::KILL);
     daemon.start();
+    says(&sandbox, CURL, 0, "hello");
     wait_until("the grant ends", || sandbox.sh(CURL).0 == 6);
     says(
         &sandbox,

@@ -29,7 +29,7 @@ fn a_reviewer_answers_outside_and_only_once() {
             *) echo 'deny Unknown.' ;;
         esac"#,
     );
-    let policy = lab.policy("mode = 'ask'\nnetwork.deny = ['shop.example.net']\ncommands.deny = ['rm *']\n[reviewer]\ncommand = '~/bin/review'\ntimeout = '3s'\ntools = ['Bash']");
+    let policy = lab.policy("mode = 'ask'\nnetwork.deny = ['shop.example.net']\ncommands.deny = ['rm *']\n[reviewer]\ncommand = '~/bin/review'\ntools = ['Bash']");
     let sandbox = lab.sandbox(policy);
     let request = |rule: &str| format!("egresswall request '{rule}' --reason 'for tests'");
     for _ in 0..2 {
@@ -54,12 +54,13 @@ fn a_reviewer_answers_outside_and_only_once() {
 
     for (rule, words) in [
         ("crash", "exit status: 3"),
-        ("slow", "no answer in 3s"),
         ("mumble", "does not start with"),
         ("unsure", "Nobody is there"),
     ] {
         says(&sandbox, &request(&format!("{rule}.example")), 1, words);
     }
+    lab.write("hasty.toml", "[reviewer]\ncommand = '~/bin/review'\ntimeout = '1s'");
+    says(&lab.sandbox("--policy hasty.toml"), &request("slow.example"), 1, "no answer in 1s");
     says(&sandbox, &hook("PreToolUse", "Bash", json!({"command": "crash"})), 0, "\"deny\"");
     says(
         &sandbox,

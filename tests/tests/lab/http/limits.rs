@@ -61,15 +61,16 @@ try:
     while len(held) < 2000:
         held.append(send(HEAD + "X: " + "a" * 60000))
 except OSError:
-    print(1015 <= len(held) <= 1024, end=" ")
+    print(1015 <= len(held) <= 1024 or len(held), end=" ")
 held[0].sendall(b"\r\nContent-Length: 0\r\n\r\n")
 print(held[0].recv(12)[9:].decode())
 "#,
     );
 
-    let output = capped(&lab, 256, "/usr/bin/python3 flood.py").succeeds();
+    // A buffer can grow to twice its limit of 128 KiB, beside those of TLS.
+    let output = capped(&lab, 384, "/usr/bin/python3 flood.py").succeeds();
 
-    assert_eq!(output.stdout, "431 431 400 400 403 True 400\n");
+    assert_eq!(output.stdout, "431 431 400 400 403 True 400\n", "{output}");
     output.stderr_has("already has 1024 connections");
     assert_eq!(served(&web), ["POST /org"]);
 }
