@@ -16,6 +16,7 @@ commands.deny = ["rm *", "git push *"]
 pub fn row() {
     let lab = rig::lab();
     lab.write("empty.js", "");
+    lab.write("other.json", r#"{"hook_event_name": "Notification"}"#);
     let sandbox = lab.sandbox(lab.policy(POLICY));
     // The engine spaces a sandbox's messages out, and no agent calls its hook in a tight loop.
     let time = |command: &str| {
@@ -42,6 +43,9 @@ pub fn row() {
             time("egresswall hook claude-code <call.json")
         })
         .beside("an empty Node script", Target::AtMost(1.0 / 15.0), || time("node empty.js"))
+        .beside("a call with no work", Target::None, || {
+            time("egresswall hook claude-code <other.json")
+        })
         .beside("/bin/true", Target::None, || time("/bin/true"))
         .run(41);
     }

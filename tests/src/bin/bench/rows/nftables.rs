@@ -23,7 +23,7 @@ pub fn row() {
             .beside("no firewall", Target::None, || large.speed(&outside, ""))
             .beside("Squid", Target::AtLeast(1.0), || large.speed(&outside, &proxy))
             .beside("srt", Target::AtLeast(3.0), || large.speed(&srt, ""))
-            .run(7);
+            .run(15);
     }
 
     let (_dnsmasq, names) = (dns::dnsmasq(&open), [&guarded, &open].map(Names::new));

@@ -39,7 +39,7 @@ impl Switch<'_> {
         let title = format!("Outside any sandbox: {title}");
         Comparison::new(&title, unit, "a daemon with 4 sandboxes", || self.sample(true, &work))
             .beside("no engine", target, || self.sample(false, &work))
-            .run(11);
+            .run(31);
     }
 }
 
