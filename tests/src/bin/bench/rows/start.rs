@@ -8,7 +8,7 @@ use crate::peers::{self, NONO, SRT};
 use crate::rig::{self, time};
 
 const RUN: &str = "egresswall run --allow ok.example.com -- true";
-const MOVE: &str = "sh -c 'echo 0 > /sys/fs/cgroup/moved/cgroup.procs'";
+const MOVE: &str = "sh -c 'echo $PPID > /sys/fs/cgroup/moved/cgroup.procs'";
 
 pub fn row() {
     let (served, alone) = (rig::lab(), rig::lab());
@@ -38,9 +38,12 @@ pub fn row() {
     .beside("nono", Target::AtMost(0.5), || time(&unserved, 5, &format!("{NONO} true")))
     .beside("srt", Target::AtMost(0.05), || time(&unserved, 5, &format!("{SRT} true")))
     .run(11);
-    Comparison::new("A shell that only moves to another cgroup", "ms", "by itself", || {
-        by_itself(&served, MOVE)
-    })
+    Comparison::new(
+        "A shell that only moves a process to another cgroup",
+        "ms",
+        "by itself",
+        || by_itself(&served, MOVE),
+    )
     .beside("five in a row", Target::None, || time(&served, 5, MOVE))
     .beside("srt", Target::None, srt)
     .run(21);
