@@ -183,7 +183,7 @@ impl Server {
             let outcome = match request {
                 Request::Prepare => {
                     if peer.inside.is_none() {
-                        self.work(|| self.engine.prepare_launch()).await;
+                        self.work(Engine::prepare_launch).await;
                     }
                     continue;
                 }

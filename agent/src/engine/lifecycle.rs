@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use tokio::task::block_in_place;
@@ -32,12 +34,29 @@ pub struct Launch<'a> {
 impl Engine {
     /// The first move between cgroups in a while waits for an RCU grace period, which is most of a
     /// launch. Moving this process to where it is gets that over while `run` is still planning.
-    pub fn prepare_launch(&self) {
+    pub fn prepare_launch() {
         if let Ok(own) = Process::open(std::process::id())
             && let Ok(Some(cgroup)) = own.cgroup()
         {
             own.move_into(&cgroup).ok();
         }
+    }
+
+    /// The same while other work goes on. The effect wears off quickly, so it is repeated.
+    pub(super) fn prepare_launch_during<T>(work: impl FnOnce() -> T) -> T {
+        let (working, done) = mpsc::channel::<()>();
+        std::thread::scope(|scope| {
+            let prepare = move || {
+                while done.recv_timeout(Duration::from_millis(2)) == Err(RecvTimeoutError::Timeout)
+                {
+                    Self::prepare_launch();
+                }
+            };
+            // Without it, the launch is only slower.
+            std::thread::Builder::new().spawn_scoped(scope, prepare).ok();
+            let _working = working;
+            work()
+        })
     }
 
     /// Makes a sandbox, and moves the child into it once it is guarded.

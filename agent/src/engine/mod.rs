@@ -128,12 +128,8 @@ impl Engine {
     /// An engine for one `run`, whose sandbox will have this id.
     pub fn private(id: SandboxId) -> Result<Arc<Self>> {
         host::cgroups()?;
-        let engine = Self::new(
-            id,
-            Some(Datapath::load(Capacity::PRIVATE, None)?),
-            Settings::default(),
-            None,
-        )?;
+        let loaded = Self::prepare_launch_during(|| Datapath::load(Capacity::PRIVATE, None))?;
+        let engine = Self::new(id, Some(loaded), Settings::default(), None)?;
         watch::spawn(&engine)?;
         Ok(engine)
     }

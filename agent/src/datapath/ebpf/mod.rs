@@ -15,6 +15,7 @@ use std::sync::atomic::Ordering;
 
 use agent_common::maps::SandboxId;
 use aya::{Ebpf, EbpfLoader};
+use landlock::{AccessFs, Ruleset, RulesetAttr, RulesetCreated};
 use parking_lot::Mutex;
 
 pub use guard::{Asker, Guard, PinQuota, Surroundings, c_text};
@@ -42,9 +43,7 @@ pub struct Datapath {
 impl Datapath {
     /// With `pins`, the maps are kept there for the next engine, or taken over from the last.
     pub fn load(capacity: Capacity, pins: Option<&Path>) -> Result<(Self, Reports), Error> {
-        let mut loader = EbpfLoader::new();
-        // The programs read no kernel structure that moves between versions.
-        loader.btf(None);
+        let mut loader = loader()?;
         capacity.apply(&mut loader, pins);
         let mut ebpf = load_object(&mut loader)?;
         // Programs first: taking a map out of the object would hide it from them.
@@ -116,6 +115,19 @@ impl Datapath {
         self.programs.lock().filter_door(socket.as_fd())?;
         Ok(guard.claim_door(socket.as_fd())?)
     }
+}
+
+/// The programs read no kernel structure that moves between versions. But a new loader parses all
+/// of the kernel's types if it can, which is slow: so it is made on a thread that can read no file.
+fn loader() -> std::io::Result<EbpfLoader<'static>> {
+    let thread = std::thread::Builder::new().spawn(|| {
+        let rules = Ruleset::default().handle_access(AccessFs::ReadFile);
+        rules.and_then(Ruleset::create).and_then(RulesetCreated::restrict_self).ok();
+        let mut loader = EbpfLoader::new();
+        loader.btf(None);
+        loader
+    })?;
+    Ok(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
 }
 
 fn load_object(loader: &mut EbpfLoader<'_>) -> Result<Ebpf, Error> {

@@ -1,7 +1,9 @@
 //! Which programs there are, and how each is loaded and attached.
 
 use std::os::fd::BorrowedFd;
+use std::panic::resume_unwind;
 use std::path::Path;
+use std::thread;
 
 use aya::programs::links::FdLink;
 use aya::programs::{
@@ -41,8 +43,22 @@ pub const UNIX: Hooks = &[
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 pub fn load(ebpf: &mut Ebpf) -> Result<(), Error> {
-    for name in NETWORK.into_iter().chain([FIRST, GROUPS, PORTS, DOOR]) {
-        match program(ebpf, name) {
+    let wanted =
+        |name: &str| NETWORK.contains(&name) || [FIRST, GROUPS, PORTS, DOOR].contains(&name);
+    // The verifier takes as long over this one as over all the others.
+    let (egress, others): (Vec<_>, Vec<_>) = ebpf
+        .programs_mut()
+        .filter(|(name, _)| wanted(name))
+        .partition(|(name, _)| *name == "egress");
+    thread::scope(|scope| {
+        let egress = thread::Builder::new().spawn_scoped(scope, || load_each(egress))?;
+        load_each(others).and(egress.join().unwrap_or_else(|panic| resume_unwind(panic)))
+    })
+}
+
+fn load_each(programs: Vec<(&str, &mut Program)>) -> Result<(), Error> {
+    programs.into_iter().try_for_each(|(name, program)| {
+        match program {
             Program::CgroupSkb(program) => program.load(),
             Program::CgroupSock(program) => program.load(),
             Program::CgroupSockAddr(program) => program.load(),
@@ -50,9 +66,8 @@ pub fn load(ebpf: &mut Ebpf) -> Result<(), Error> {
             Program::SocketFilter(program) => program.load(),
             _ => Err(ProgramError::UnexpectedProgramType),
         }
-        .map_err(Error::load(&format!("program {name}")))?;
-    }
-    Ok(())
+        .map_err(Error::load(&format!("program {name}")))
+    })
 }
 
 fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> &'a mut Program {
