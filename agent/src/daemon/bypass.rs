@@ -31,8 +31,17 @@ const AS_ROOT: [(&str, u32); 5] =
     [("CHOWN", 0), ("DAC_OVERRIDE", 1), ("FOWNER", 3), ("SETGID", 6), ("SETUID", 7)];
 /// A mount goes when what it covers is removed, as a socket or a service's own directory is at each
 /// restart. These stay.
-const LASTING: [&str; 5] =
-    ["/run", "/run/dbus", "/run/systemd", "/run/systemd/resolve", "/run/user"];
+const LASTING: [&str; 9] = [
+    "/run",
+    "/run/dbus",
+    "/run/systemd",
+    "/run/systemd/resolve",
+    "/run/user",
+    "/var/lib",
+    "/var/lib/incus",
+    "/var/snap",
+    "/var/snap/lxd",
+];
 const RESOLVED: &str = "/run/systemd/resolve/io.systemd.Resolve";
 const BUS: &str = "/run/dbus/system_bus_socket";
 /// Services that would look up a name for the workload, and other paths of those in [`HANDOVERS`].
@@ -189,7 +198,7 @@ impl Inspection<'_> {
         if !has_own_network && has_ipvs_services("/proc/self".as_ref()) {
             self.add(IPVS_REMEDY);
         }
-        if !has_own_network && unit.get("SystemCallArchitectures") != "native" && !has_bpf_lsm() {
+        if unit.get("SystemCallArchitectures") != "native" && !has_bpf_lsm() {
             self.add("this kernel cannot keep its 32-bit calls from sending on the link. Add `SystemCallArchitectures=native`");
         }
         if unit.starts_as_root() {
@@ -307,10 +316,18 @@ impl Inspection<'_> {
                 && can_write(&found)
                 && seen.insert((found.dev(), found.ino()))
             {
+                let setting = match LASTING
+                    .iter()
+                    .rfind(|it| it.starts_with("/var") && path.starts_with(it))
+                {
+                    Some(directory) => format!("`InaccessiblePaths={directory}`"),
+                    None => {
+                        "`TemporaryFileSystem=/run` and `BindReadOnlyPaths=/run/egresswall`".into()
+                    }
+                };
                 self.add(format!(
-                    "it can reach {}, whose service would act for it. Hide that: \
-                     `TemporaryFileSystem=/run` and `BindReadOnlyPaths=/run/egresswall` in a unit, no such `--volume` in Docker. \
-                     Or take its user out of the socket's group",
+                    "it can reach {}, whose service would act for it. Hide that: {setting} in a unit, \
+                     no such `--volume` in Docker. Or take its user out of the socket's group",
                     printable_path(path)
                 ));
             }

@@ -19,7 +19,7 @@ const USUAL_PATH: &str = "/etc/egresswall/daemon.toml";
 const USUAL_LOGS: &str = "/var/log/egresswall";
 const LONGEST: u64 = 1 << 20;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     socket: Option<PathBuf>,
@@ -30,7 +30,7 @@ pub struct Config {
     attach: Vec<Declared>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Declared {
     name: Option<String>,
@@ -107,7 +107,10 @@ impl Config {
     }
 
     pub fn keep(&self) {
-        if let Some(Err(error)) = Self::kept().map(|path| engine::save(&path, self)) {
+        let is_other = |path: &PathBuf| engine::restore(path).ok().as_ref() != Some(self);
+        if let Some(Err(error)) =
+            Self::kept().filter(is_other).map(|path| engine::save(&path, self))
+        {
             tracing::error!("cannot keep the configuration for the next boot: {error:#}");
         }
     }
@@ -147,7 +150,8 @@ impl Loaded {
             Err(error) => error,
         };
         let Some(kept) = Config::kept().filter(|kept| kept.exists()) else { return Err(error) };
-        let loaded = Self::with_policies(engine::restore(&kept)?)?;
+        let loaded =
+            Self::with_policies(engine::restore(&kept).with_context(|| format!("{error:#}"))?)?;
         Ok(Self { unread_config: Some(format!("{error:#}")), ..loaded })
     }
 

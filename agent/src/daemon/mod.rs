@@ -70,10 +70,9 @@ pub fn serve(config: Option<PathBuf>) -> Result<std::convert::Infallible> {
                 loaded
             }
         };
-        loaded.config.keep();
         let socket = loaded.config.socket();
         let listener = store.control_socket(&socket)?;
-        let metrics_address = loaded.config.metrics;
+        let settled = loaded.config.clone();
         let (settings, vault) = (loaded.settings()?, Box::new(store.clone()));
         // What has been asked of eBPF is never quietly left undone.
         let needs_bpf = settings.ceiling.is_some()
@@ -99,7 +98,8 @@ pub fn serve(config: Option<PathBuf>) -> Result<std::convert::Infallible> {
         let mut tasks = JoinSet::new();
         tasks.spawn(server.clone().accept(listener, None));
         tasks.spawn(tend(engine.clone(), daemon.clone(), server.clone()));
-        metrics::serve(metrics_address, &server, &mut tasks)?;
+        metrics::serve(settled.metrics, &server, &mut tasks)?;
+        settled.keep();
         systemd::keep_watchdog_fed(&engine);
         tracing::info!(sandboxes = engine.sandboxes().len(), "listening on {}", socket.display());
         systemd::notify(NotifyState::Ready);

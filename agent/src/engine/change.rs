@@ -1,6 +1,7 @@
 //! Changes to running sandboxes: a new policy, a new ceiling, and changes on the host.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result};
 
@@ -73,6 +74,7 @@ impl Engine {
         if let Err(error) = sandbox.enforce(new) {
             sandbox.write_down(&old.sources, self.is_daemon()).ok();
             sandbox.enforce(old).context("cannot restore the old policy")?;
+            sandbox.is_unsettled.store(true, Ordering::Relaxed);
             return Err(error);
         }
         let resets = self
@@ -127,7 +129,20 @@ impl Engine {
             outcomes.push(self.provide_trust(sandbox, CallerTrust::default()).map(|_| 0));
         }
         outcomes.extend(self.inside(sandbox).iter().map(|inner| self.refit(inner)));
+        sandbox.is_unsettled.store(outcomes[0].is_err(), Ordering::Relaxed);
         outcomes.into_iter().sum()
+    }
+
+    /// Finishes a change of policy that failed, or whose engine died, half way.
+    pub(super) fn settle_again(&self, sandbox: &Sandbox) {
+        let _changing = self.changing.lock();
+        match self.refit(sandbox) {
+            Ok(_) => drop(std::fs::remove_file(sandbox.footprint.unsettled())),
+            Err(error) => tracing::error!(
+                sandbox = sandbox.name,
+                "cannot finish a change of policy: {error:#}"
+            ),
+        }
     }
 
     /// Takes in a changed `resolv.conf`, hosts file or set of addresses.

@@ -161,9 +161,7 @@ impl Flow<'_> {
             .refused(reason)
             .message(format!("A connection to port {port} of {subject} was ended: {why}."));
         match name {
-            Some(name) => event.host(name.as_str()).fix(format!(
-                "Connect by name with TLS, or add \"tcp://{name}:{port}\" to network.allow, which drops the check."
-            )),
+            Some(name) => event.host(name.as_str()).port(port).unchecked(),
             None => event,
         }
     }

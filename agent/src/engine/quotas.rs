@@ -13,7 +13,7 @@ const MOST_NESTED: usize = 16;
 /// What the maps have room for.
 const MOST_SANDBOXES: usize = 4096;
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Quotas {
     pub sandboxes: usize,

@@ -41,6 +41,8 @@ pub struct Sandbox {
     pub(super) current: RwLock<Current>,
     /// What it knows of its host may be out of date.
     pub(super) is_stale: AtomicBool,
+    /// Flows of an earlier policy may be open, or its deadline still in force.
+    pub(super) is_unsettled: AtomicBool,
     pub(super) serving: Tasks,
     /// Those of the relay, which outlast the others when the engine retires.
     pub(super) relaying: Tasks,
@@ -196,6 +198,7 @@ impl Sandbox {
             doors,
             current: current.into(),
             is_stale: false.into(),
+            is_unsettled: false.into(),
             serving: serving.into(),
             relaying: relaying.into(),
         })

@@ -98,15 +98,8 @@ impl Engine {
         }
         legacy.clear(|id| self.sandbox(id).is_some());
         for sandbox in self.sandboxes() {
-            let unsettled = sandbox.footprint.unsettled();
-            if unsettled.exists()
-                && let Err(error) =
-                    self.refit(&sandbox).and_then(|_| Ok(fs::remove_file(unsettled)?))
-            {
-                tracing::error!(
-                    sandbox = sandbox.name,
-                    "cannot finish a change of policy: {error:#}"
-                );
+            if sandbox.footprint.unsettled().exists() {
+                self.settle_again(&sandbox);
             }
         }
         orphans

@@ -67,6 +67,7 @@ pub fn own_addresses() -> Result<Vec<Address>> {
 }
 
 /// Notices a change of this host's resolver, hosts file or addresses, as when a laptop moves.
+/// It also tries again what a change of policy left undone.
 pub(super) async fn watch(engine: Weak<Engine>) {
     let look = || {
         let stamp = |path| {
@@ -87,7 +88,11 @@ pub(super) async fn watch(engine: Weak<Engine>) {
                 matches!(&sandbox.origin, Origin::Attached(at) if at.network_file.is_some());
             sandbox.is_stale.swap(false, Ordering::Relaxed) || (has_changed && !is_pod)
         };
-        for sandbox in engine.sandboxes().into_iter().filter(is_due) {
+        let sandboxes = engine.sandboxes();
+        for sandbox in sandboxes.iter().filter(|it| it.is_unsettled.load(Ordering::Relaxed)) {
+            tokio::task::block_in_place(|| engine.settle_again(sandbox));
+        }
+        for sandbox in sandboxes.into_iter().filter(is_due) {
             if let Err(error) = tokio::task::block_in_place(|| engine.refresh(&sandbox)) {
                 tracing::warn!(
                     sandbox = sandbox.name,

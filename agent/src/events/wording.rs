@@ -17,6 +17,20 @@ impl Event {
         self
     }
 
+    /// For a connection that was open, and spoke no TLS that names a server.
+    pub fn unchecked(self) -> Self {
+        match self.unchecked_rule() {
+            Some(rule) => self.fix(format!(
+                "Connect by name with TLS, or add \"{rule}\" to network.allow, which drops the check."
+            )),
+            None => self,
+        }
+    }
+
+    fn unchecked_rule(&self) -> Option<String> {
+        Some(format!("tcp://{}:{}", self.valid_host()?, self.port?))
+    }
+
     /// The host, or failing that the address.
     fn subject(&self) -> String {
         match (&self.host, self.ip) {
@@ -92,21 +106,16 @@ impl Event {
     /// The narrowest rule for this destination. It holds only characters that are safe to paste.
     pub fn rule_that_allows(&self) -> Option<String> {
         let protocol = self.protocol.as_deref()?;
+        let is_advised = |rule: &String| self.fix.as_ref().is_some_and(|fix| fix.contains(rule));
+        if let Some(rule) = self.unchecked_rule().filter(is_advised) {
+            return Some(rule);
+        }
         if self.host.is_some() {
             let name = self.valid_host()?;
             return match (protocol, self.port) {
                 ("icmp", _) => self.ip.map(|ip| ip.to_string()),
                 ("udp", Some(port)) => Some(format!("udp://{name}:{port}")),
                 (_, Some(22)) => Some(format!("ssh://{name}")),
-                // The connection was open, and spoke no TLS that names a server.
-                ("tcp", Some(port))
-                    if matches!(
-                        self.reason,
-                        Some(Reason::ProtocolNotAllowed | Reason::ServerNameNotAllowed)
-                    ) =>
-                {
-                    Some(format!("tcp://{name}:{port}"))
-                }
                 (_, None | Some(80 | 443)) => Some(name.to_string()),
                 (_, Some(port)) => Some(format!("{name}:{port}")),
             };
@@ -147,10 +156,7 @@ mod tests {
                 refused(Reason::ProtocolNotAllowed, "udp").host("a.example").port(9),
                 "udp://a.example:9",
             ),
-            (
-                refused(Reason::ProtocolNotAllowed, "tcp").host("a.example").port(80),
-                "tcp://a.example:80",
-            ),
+            (refused(Reason::ProtocolNotAllowed, "tcp").host("a.example").port(80), "a.example"),
             (
                 refused(Reason::AddressNotAllowed, "tcp").ip(ip("2001:db8::3")).port(443),
                 "[2001:db8::3]:443",
@@ -162,6 +168,13 @@ mod tests {
         ] {
             assert_eq!(event.worded().fix.unwrap(), format!("Add \"{rule}\" to network.allow."));
         }
+    }
+
+    #[test]
+    fn only_a_refused_opening_calls_for_a_rule_that_checks_no_name() {
+        let event = refused(Reason::ProtocolNotAllowed, "tcp").host("a.example").port(443);
+        assert_eq!(event.clone().worded().rule_that_allows().unwrap(), "a.example");
+        assert_eq!(event.unchecked().worded().rule_that_allows().unwrap(), "tcp://a.example:443");
     }
 
     #[test]

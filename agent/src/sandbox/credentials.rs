@@ -7,6 +7,7 @@ use rustix::fs::FileType;
 
 use super::deny::Covered;
 use super::layout::Layout;
+use super::logins::{self, FILTERED, Filter, without_logins};
 use super::paths::{End, Resolved, children, read_small, resolve};
 use super::plan::Places;
 use super::view::Cover;
@@ -78,35 +79,6 @@ const EMPTIED: [(&str, &str); 7] = [
     (".terraform.d/credentials.tfrc.json", "{}"),
 ];
 
-/// These also say where the registry is, so only their secret lines go.
-const FILTERED: [(&str, IsSecret); 6] = [
-    (".npmrc", is_npm_secret),
-    (".yarnrc.yml", is_npm_secret),
-    (".bunfig.toml", |line| has_any(line, &["token", "password"])),
-    (".m2/settings.xml", |line| has_any(line, &["<password>", "<passphrase>", "bearer "])),
-    (".gradle/gradle.properties", |line| {
-        let name = line.split(['=', ':']).next().unwrap_or_default();
-        has_any(name, &["password", "token", "secret", "key"])
-    }),
-    // A login's name is its host's, and these are the other names that have two parts.
-    (".bundle/config", |line| {
-        let (name, _) = line.split_once("__").unwrap_or_default();
-        let setting = name.strip_prefix("BUNDLE_");
-        setting.is_some_and(|setting| !["BUILD", "GEM", "LOCAL", "MIRROR"].contains(&setting))
-    }),
-];
-
-type IsSecret = fn(&str) -> bool;
-
-fn is_npm_secret(line: &str) -> bool {
-    ["_auth", "_password", "npmAuthToken", "npmAuthIdent"].iter().any(|word| line.contains(word))
-}
-
-fn has_any(line: &str, words: &[&str]) -> bool {
-    let line = line.to_lowercase();
-    words.iter().any(|word| line.contains(word))
-}
-
 /// Variables that move one of the stores.
 const MOVED_BY: &[&str] = &[
     "AWS_SHARED_CREDENTIALS_FILE",
@@ -144,13 +116,15 @@ pub fn hide(
             .extend(places.in_homes(name).into_iter().map(|path| (path, Cover::Text(text.into()))));
     }
     stores.extend(directory_in("NETRC").map(|path| (path, Cover::Text(Vec::new()))));
-    let usual = FILTERED.iter().flat_map(|&(name, is_secret)| {
-        places.in_homes(name).into_iter().map(move |path| (path, is_secret))
+    let usual = FILTERED.iter().flat_map(|&(name, filter)| {
+        places.in_homes(name).into_iter().map(move |path| (path, filter))
     });
     let moved =
         ["NPM_CONFIG_USERCONFIG", "npm_config_userconfig"].into_iter().filter_map(directory_in);
-    for (path, is_secret) in usual.chain(moved.map(|path| (path, is_npm_secret as IsSecret))) {
-        stores.extend(without_secrets(&path, is_secret).map(|text| (path, Cover::Text(text))));
+    for (path, filter) in usual.chain(moved.map(|path| (path, logins::npm as Filter))) {
+        let text = read_small(&path).unwrap_or_default();
+        let kept = without_logins(&String::from_utf8_lossy(&text), filter);
+        stores.extend(kept.map(|kept| (path, Cover::Text(kept.into()))));
     }
 
     let mut covered = Vec::new();
@@ -161,15 +135,16 @@ pub fn hide(
             continue;
         }
 
-        let is_shown = match layout.aliases.iter().any(|(at, _)| *at == real) {
-            // A preset has put it there: an agent's login, or a tool's settings.
-            true => cover != Cover::Hidden,
-            false => layout.shows(&real),
-        };
-        if !is_shown
-            || readable.iter().any(|open| real.starts_with(open))
-            || writable.contains(&real)
-        {
+        if readable.iter().any(|open| real.starts_with(open)) || writable.contains(&real) {
+            continue;
+        }
+        // A preset shows a tool's settings in its private copy, and an agent its login.
+        let copies = layout.aliases.iter().filter(|(_, source)| *source == real);
+        let copies = Vec::from_iter(copies.map(|(at, _)| at.clone()));
+        if cover != Cover::Hidden {
+            copies.into_iter().for_each(|at| layout.lay(at, cover.clone()));
+        }
+        if !layout.shows(&real) || layout.aliases.iter().any(|(at, _)| *at == real) {
             continue;
         }
         if readable.iter().chain(writable).any(|open| open.starts_with(&real)) {
@@ -209,12 +184,4 @@ pub fn is_private_key(path: &Path) -> bool {
     let is_key = |text: &str| text.contains("PRIVATE KEY") || text.contains("PuTTY-User-Key-File");
     name.starts_with("id_")
         || read_small(path).map_or(path.is_file(), |bytes| is_key(&String::from_utf8_lossy(&bytes)))
-}
-
-/// `None` if the file holds no secret. One that a variable supplies is not in the file.
-fn without_secrets(path: &Path, is_secret: IsSecret) -> Option<Vec<u8>> {
-    let text = String::from_utf8_lossy(&read_small(path)?).into_owned();
-    let is_secret = |line: &str| is_secret(line) && !line.contains("${");
-    let kept: String = text.split_inclusive('\n').filter(|line| !is_secret(line)).collect();
-    (kept != text).then(|| kept.into_bytes())
 }

@@ -25,6 +25,7 @@ mod init;
 mod landlock;
 mod launch;
 mod layout;
+mod logins;
 mod mirror;
 mod mounts;
 mod nested;

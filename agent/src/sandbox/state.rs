@@ -39,8 +39,9 @@ pub fn mount(
         let is_in_project =
             real.starts_with(&places.working) && !places.holds_home(&places.working);
         if is_in_project || named.contains(&real) {
-            // The login is the agent's to read there too.
-            let seeds = state.seed.iter().map(|name| resolve(&real.join(name)).real);
+            // The login is the agent's to read there too, but not what it may have linked to.
+            let seeds =
+                state.seed.iter().map(|name| real.join(name)).filter(|seed| !seed.is_symlink());
             layout.aliases.extend(seeds.map(|seed| (seed.clone(), seed)));
             continue;
         }

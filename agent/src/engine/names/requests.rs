@@ -44,7 +44,10 @@ impl Requests {
 
     /// Logs a denial, and returns the text for the client.
     fn record(&self, event: Event, flow: &Flow, attempt: &Attempt) -> String {
-        let event = describe(event, flow, attempt).worded();
+        let event = describe(event, flow, attempt);
+        let is_foreign =
+            attempt.speech == Speech::Other && event.reason == Some(Reason::ProtocolNotAllowed);
+        let event = if is_foreign { event.unchecked() } else { event }.worded();
         let lines =
             [Some(format!("egresswall: {}", event.message)), event.hint.clone(), event.fix.clone()];
         self.log.record(event);

@@ -81,11 +81,15 @@ fn a_registrys_settings_are_shown_without_its_login() {
     for (name, plain, secret) in files {
         lab.write(lab.home().join(name), [plain, secret].concat());
     }
-    let read = format!("cd; cat {}", files.map(|(name, ..)| name).join(" "));
-    let kept = files.map(|(_, plain, _)| plain).concat();
+    outside(&lab, "cd; mkdir dots; mv .m2/settings.xml dots; ln -s ../dots/settings.xml .m2");
+    let read = format!("cd; cat dots/settings.xml {}", files.map(|(name, ..)| name).join(" "));
 
     for flags in ["", "--preset maven,rubygems,npm"] {
-        assert_eq!(lab.run(flags, &read).succeeds().stdout, kept, "{flags}");
+        let shown = lab.run(flags, &read).succeeds().stdout;
+        assert!(
+            shown.matches("plain").count() == 5 && !shown.contains("hunter2"),
+            "{flags}: {shown}"
+        );
     }
     let opened = lab.policy("presets = ['maven']\nfilesystem.allow_read = ['~/.m2/settings.xml']");
     lab.run(opened, "cat ~/.m2/settings.xml").succeeds().stdout_has("hunter2");
@@ -95,13 +99,16 @@ fn a_registrys_settings_are_shown_without_its_login() {
 fn an_agent_that_is_given_its_real_directory_stays_logged_in() {
     let lab = Lab::new();
     lab.write(lab.home().join(".claude/.credentials.json"), "login");
-    let read = |presets: &str| {
+    lab.write(lab.home().join(".aws/credentials"), "secret");
+    let run = |presets: &str, script: &str| {
         let policy = format!("presets = [{presets}]\nfilesystem.allow_write = ['~/.claude']");
-        lab.run(lab.policy(policy), "cat ~/.claude/.credentials.json")
+        lab.run(lab.policy(policy), script)
     };
 
-    read("'claude-code'").succeeds().stdout_has("login");
-    read("").fails();
+    run("'claude-code'", "cat ~/.claude/.credentials.json").succeeds().stdout_has("login");
+    run("", "cat ~/.claude/.credentials.json").fails();
+    run("'claude-code'", "ln -s ~/.aws ~/.claude/projects").succeeds();
+    run("'claude-code'", "cat ~/.aws/credentials").fails();
 }
 
 #[test]
