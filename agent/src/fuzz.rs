@@ -23,7 +23,8 @@ pub fn targets() -> Vec<Target> {
         datapath::fuzz::TARGETS,
         control::fuzz::TARGETS,
         report::fuzz::TARGETS,
-        sandbox::fuzz::TARGETS,
+        sandbox::glob_fuzz::TARGETS,
+        sandbox::logins_fuzz::TARGETS,
     ]
     .concat()
 }

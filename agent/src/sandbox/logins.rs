@@ -2,6 +2,9 @@
 //!
 //! A login that a variable supplies is not in the file, and stays.
 
+#[cfg(any(test, feature = "fuzz"))]
+pub(crate) mod fuzz;
+
 pub type Filter = fn(&str) -> String;
 
 /// By their paths in a home.

@@ -43,14 +43,14 @@ mod watch;
 
 pub use command::{CANNOT_RUN, NOT_FOUND};
 pub use doors::{Door, doors, needs_unix_guard};
-#[cfg(any(test, feature = "fuzz"))]
-pub(crate) use glob::fuzz;
 pub use identity::Identity;
 pub use launch::{Guarded, Held, fork};
 pub use nested::is_inside as is_nested;
 pub use paths::resolve;
 pub use plan::{Plan, check_events};
 pub use supervise::{Finished, Running};
+#[cfg(any(test, feature = "fuzz"))]
+pub(crate) use {glob::fuzz as glob_fuzz, logins::fuzz as logins_fuzz};
 
 /// The exit status when the sandbox could not be set up, as in `env`.
 pub const SETUP_FAILED: u8 = 125;
