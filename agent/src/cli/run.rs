@@ -108,7 +108,7 @@ fn open_events(path: &PathBuf) -> Result<File> {
 }
 
 fn summarise(summary: &Summary) -> io::Result<()> {
-    let (denials, total) = (summary.denials(), summary.total());
+    let (denials, total) = (summary.sentences(), summary.total());
     let mut text = match total {
         0 => return Ok(()),
         1 => "egresswall: 1 denial\n".to_owned(),

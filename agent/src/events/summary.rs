@@ -38,6 +38,20 @@ impl Summary {
         &self.denials
     }
 
+    /// The same, with those added up that read alike, as a lookup and its connection do in audit mode.
+    pub fn sentences(&self) -> Vec<Event> {
+        let (mut index, mut sentences) = (HashMap::new(), Vec::<Event>::new());
+        for event in &self.denials {
+            let words = (&event.process, &event.message, &event.fix, &event.asked);
+            let at = *index.entry(words).or_insert_with(|| {
+                sentences.push(event.clone().count(0));
+                sentences.len() - 1
+            });
+            sentences[at].count = sentences[at].count.saturating_add(event.count);
+        }
+        sentences
+    }
+
     pub fn total(&self) -> u64 {
         self.total
     }

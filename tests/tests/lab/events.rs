@@ -147,3 +147,14 @@ fn a_process_name_cannot_write_to_the_terminal() {
 
     assert!(!output.stdout.contains('\x1b') && !output.stderr.contains('\x1b'));
 }
+
+#[test]
+fn the_summary_at_exit_says_each_thing_once() {
+    let lab = Lab::new();
+    let _web = lab.web();
+
+    let run = lab.run("--mode audit", "curl -4 -sS https://ok.example.com").succeeds();
+
+    assert_eq!(run.stderr.matches("ok.example.com is not in").count(), 1, "{run}");
+    run.stderr_has("egresswall: 2 denials").stderr_has("(2 times)");
+}
