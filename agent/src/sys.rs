@@ -74,6 +74,19 @@ pub fn run_in_real_time() -> nix::Result<()> {
         .map(drop)
 }
 
+/// Sets whether the calling thread waits for its turn when it is woken. Any other policy is kept.
+pub fn set_batch_scheduling(is_batch: bool) {
+    let (usual, batch) = (libc::SCHED_OTHER, libc::SCHED_BATCH);
+    let (from, to) = if is_batch { (usual, batch) } else { (batch, usual) };
+    let none = libc::sched_param { sched_priority: 0 };
+    // SAFETY: the parameters outlive the call.
+    unsafe {
+        if libc::sched_getscheduler(0) == from {
+            libc::sched_setscheduler(0, to, &raw const none);
+        }
+    }
+}
+
 /// Has all threads allocate from one heap. Call it while there is one thread.
 pub fn share_heap() {
     #[cfg(target_env = "gnu")]

@@ -121,6 +121,7 @@ pub fn runtime() -> Result<tokio::runtime::Runtime> {
     let workers = std::thread::available_parallelism().map_or(2, |cores| cores.get().min(4));
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     builder.worker_threads(workers).max_blocking_threads(128).enable_all();
+    builder.on_thread_park(crate::relay::before_sleep);
     builder.build().context("cannot start the engine's threads")
 }
 

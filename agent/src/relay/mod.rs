@@ -20,6 +20,7 @@ mod http;
 mod leg;
 mod opening;
 mod origin;
+mod pace;
 mod pool;
 mod request;
 mod route;
@@ -41,6 +42,7 @@ use tokio::task::JoinSet;
 pub use self::authority::Keys;
 pub use self::bundle::{BUNDLE, CallerTrust};
 pub use self::gate::{Attempt, Flow, Gate, Head, Speech, Trouble, Verdict};
+pub use self::pace::before_sleep;
 use self::route::Route;
 
 /// How much is held of each direction of a connection.

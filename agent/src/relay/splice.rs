@@ -31,6 +31,7 @@ async fn pour(from: &TcpStream, to: &TcpStream) -> io::Result<()> {
         let (outlet, inlet) = SPARE.take().map_or_else(new_pipe, Ok)?;
         let taken = from.try_io(Interest::READABLE, || shift(from, &inlet, MOST));
         let mut left = *taken.as_ref().unwrap_or(&0);
+        super::pace::note_carried(left);
         while left != 0 {
             left -= to.async_io(Interest::WRITABLE, || shift(&outlet, to, left)).await?;
         }
