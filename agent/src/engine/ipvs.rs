@@ -9,6 +9,26 @@ pub const IPVS_REMEDY: &str = "its network namespace has IPVS services, and what
 pub fn has_ipvs_services(process: &Path) -> bool {
     /// The version, and the headings of services and of their servers.
     const HEADINGS: usize = 3;
-    let table = std::fs::read_to_string(process.join("net/ip_vs"));
-    table.is_ok_and(|table| table.lines().nth(HEADINGS).is_some())
+    match std::fs::read_to_string(process.join("net/ip_vs")) {
+        Ok(table) => table.lines().nth(HEADINGS).is_some(),
+        // The kernel has no IPVS, or the process has ended. After any other error, it may have.
+        Err(error) => !matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::has_ipvs_services;
+
+    #[test]
+    fn a_table_that_cannot_be_read_may_have_services() {
+        let process = tempfile::tempdir().unwrap();
+        assert!(!has_ipvs_services(process.path()));
+
+        fs::create_dir_all(process.path().join("net/ip_vs")).unwrap();
+
+        assert!(has_ipvs_services(process.path()));
+    }
 }
