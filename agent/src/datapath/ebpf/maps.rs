@@ -18,7 +18,7 @@ use crate::datapath::Error;
 /// How much the maps can hold. Most of their memory is taken only as they fill.
 #[derive(Clone, Copy)]
 pub struct Capacity {
-    sandboxes: u32,
+    pub sandboxes: u32,
     pins: u32,
     recent: u32,
     report_bytes: u32,

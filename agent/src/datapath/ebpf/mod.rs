@@ -100,6 +100,11 @@ impl Datapath {
         self.programs.lock().attach_hooks(programs::GROUPS_32, cgroup, pins)
     }
 
+    /// Shows whether the kernel takes that program, before there is a cgroup for it.
+    pub fn load_groups_32(&self) -> Result<(), Error> {
+        self.programs.lock().need_hooks(programs::GROUPS_32)
+    }
+
     /// Also keeps the cgroup's UDP sockets from sharing a port.
     pub fn attach_ports(&self, cgroup: BorrowedFd<'_>, pins: &Path) -> Result<(), Error> {
         self.programs.lock().attach_one(programs::PORTS, cgroup, pins)

@@ -92,22 +92,29 @@ impl Programs {
         NETWORK.into_iter().try_for_each(|name| self.attach_one(name, cgroup, pins))
     }
 
-    /// These are loaded at their first use, since that reads all of the kernel's types.
     pub fn attach_hooks(
         &mut self,
         hooks: Hooks,
         cgroup: BorrowedFd<'_>,
         pins: &Path,
     ) -> Result<(), Error> {
+        self.need_hooks(hooks)?;
+        hooks.iter().try_for_each(|(name, _)| self.attach_one(name, cgroup, pins))
+    }
+
+    /// These are loaded at their first use, since that reads all of the kernel's types.
+    pub fn need_hooks(&mut self, hooks: Hooks) -> Result<(), Error> {
         let mut missing = hooks.to_vec();
         missing.retain(|(name, _)| program(&mut self.ebpf, name).fd().is_err());
-        if !missing.is_empty() && !self.are_hooks_forbidden {
-            let loaded = self.load_hooks(&missing);
-            // Those types take tens of megabytes, in small pieces.
-            crate::sys::trim_heap();
-            loaded?;
+        let Some((name, _)) = missing.first() else { return Ok(()) };
+        if self.are_hooks_forbidden {
+            let refusal = std::io::Error::from_raw_os_error(libc::EPERM);
+            return Err(Error::load(&format!("program {name}"))(refusal));
         }
-        hooks.iter().try_for_each(|(name, _)| self.attach_one(name, cgroup, pins))
+        let loaded = self.load_hooks(&missing);
+        // Those types take tens of megabytes, in small pieces.
+        crate::sys::trim_heap();
+        loaded
     }
 
     fn load_hooks(&mut self, hooks: &[(&str, &str)]) -> Result<(), Error> {
