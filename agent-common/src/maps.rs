@@ -135,7 +135,7 @@ impl State {
     pub const OPEN: Self = Self(1);
     /// Its first bytes have still to show a TLS hello with an allowed name, or another protocol.
     pub const HELLO: Self = Self(2);
-    /// Its first bytes have passed, but TCP may yet send them again.
+    /// Its first bytes have passed, but the peer has yet to acknowledge them.
     pub const SETTLING: Self = Self(3);
     /// Aimed at a listener of this sandbox; who accepted it has still to be seen.
     pub const LOCAL: Self = Self(4);
@@ -170,8 +170,7 @@ pub struct Socket {
     pub next_resolver: u8,
     /// The policy's, when the verdict was given.
     pub generation: u32,
-    /// The first byte of a stream that is not TLS, plus 256.
-    pub opening: u32,
+    pub spare: u32,
     /// The sequence number of the stream's first byte, and how many bytes have been judged.
     pub start: u32,
     pub judged: u32,

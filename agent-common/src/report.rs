@@ -19,7 +19,7 @@ impl Finding {
     pub const WRONG_NAME: Self = Self(2);
     /// The TLS hello names no server.
     pub const NO_NAME: Self = Self(3);
-    /// The hello is malformed, names two servers, or changed when it was sent again.
+    /// The hello is malformed, names two servers, or has an urgent byte.
     pub const BAD_HELLO: Self = Self(4);
     /// The port takes TLS only, and this is something else.
     pub const NOT_TLS: Self = Self(5);
@@ -31,6 +31,8 @@ impl Finding {
     pub const LOST: Self = Self(8);
     /// The source address is not one of this host's.
     pub const FOREIGN_SOURCE: Self = Self(9);
+    /// The first bytes of a stream are in pages that the sender can still change.
+    pub const SHARED_PAGES: Self = Self(10);
 }
 
 /// What makes two reports repeats of each other. The map of these holds the count of repeats.

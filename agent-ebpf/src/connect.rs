@@ -5,7 +5,7 @@ use agent_common::report::Finding;
 use agent_common::{Access, Address, Protocol};
 
 use crate::emit::{self, Facts};
-use crate::kernel::{self, Call, HANDSHAKES};
+use crate::kernel::{self, Call, HELLOS, RELAYED};
 use crate::local::{self, LOOPBACK, Receiver};
 use crate::redirect::{DNS_PORT, doors};
 use crate::{decide, sockets};
@@ -19,14 +19,14 @@ const TCP: u8 = Protocol::Tcp as u8;
 pub fn connect<const V6: bool>(call: &Call<V6>) -> bool {
     let Some(socket) = sockets::adopt(call.sock()) else { return false };
     if socket.state != State::NEW {
-        HANDSHAKES.delete(call.sock());
+        HELLOS.delete(call.sock());
     }
     socket.destination = call.endpoint();
     if socket.destination.address.is_unspecified() {
         socket.destination.address = socket.destination.address.loopback();
         call.set_endpoint(&socket.destination);
     }
-    (socket.peer.port, socket.redirected, socket.opening, socket.judged) = (0, 0, 0, 0);
+    (socket.peer.port, socket.redirected, socket.judged) = (0, 0, 0);
     (socket.generation, socket.server_name.0[0]) = (kernel::config().generation, 0);
     kernel::note_caller(&mut socket.process);
 
@@ -72,6 +72,9 @@ fn judge<const V6: bool>(call: &Call<V6>, socket: &mut Socket) -> State {
         }
         emit::report(socket, &Facts::new(Finding::DESTINATION, TCP));
         return if kernel::config().audit != 0 { State::OPEN } else { State::REFUSED };
+    }
+    if !access.has(Access::UNCHECKED) && RELAYED.get(&socket.sandbox).is_some() {
+        return through_door(call, socket, doors(&socket.destination.address).relay);
     }
     if access.is_direct() && access.has(Access::UNCHECKED | Access::OTHER) {
         emit::report(socket, &Facts::new(Finding::ALLOWED, TCP));

@@ -1,8 +1,8 @@
 //! Checks the first bytes of a stream, segment by segment, as TCP sends them.
 //!
 //! A segment cannot be held back, so each is judged as it comes: the one that completes a wrong
-//! name never leaves. A program can change the pages behind bytes that it has sent, so what TCP
-//! sends again is held against what the parser read the first time.
+//! name never leaves. Only bytes that the kernel has copied are judged, so they leave as they were
+//! read, however often TCP sends them.
 
 use agent_common::hello::{self, Progress};
 use agent_common::maps::{PinKey, Socket, State};
@@ -11,7 +11,7 @@ use agent_common::{Access, Protocol};
 
 use crate::decide;
 use crate::emit::{self, Facts};
-use crate::kernel::{self, HANDSHAKES, Handshake, Loop, Skb, Sock, WITNESSES};
+use crate::kernel::{self, HELLOS, Handshake, Loop, RELAYED, Skb, Sock};
 use crate::packet::Packet;
 
 #[derive(Clone, Copy)]
@@ -24,7 +24,7 @@ pub enum Outcome {
     Refuse(Finding),
 }
 
-/// The part of the stream that a segment carries, and a place in it.
+/// The part of the stream that a segment carries and the parser has yet to see.
 struct Segment<'a> {
     skb: Skb,
     handshake: &'a mut Handshake,
@@ -32,7 +32,6 @@ struct Segment<'a> {
     shift: u32,
     from: u32,
     to: u32,
-    changed: bool,
 }
 
 #[inline(always)]
@@ -41,53 +40,53 @@ pub fn inspect(skb: Skb, sock: Sock, packet: &Packet, socket: &mut Socket) -> Ou
     if socket.state == State::SETTLING
         && sock.unacknowledged().is_some_and(|next| next.wrapping_sub(end) as i32 >= 0)
     {
-        if socket.opening == 0 {
-            HANDSHAKES.delete(sock);
-        }
         socket.state = State::OPEN;
         return Outcome::Pass;
     }
-    let from = packet.sequence.wrapping_sub(socket.start);
-    if packet.is_urgent() && socket.opening == 0 {
-        // The receiver would cut the urgent byte out, and read another hello than we did.
+    if packet.is_urgent() {
+        // The receiver would cut the urgent byte out, and read another opening than we did.
         return Outcome::Refuse(Finding::BAD_HELLO);
     }
-    if packet.length == 0 {
+    if packet.length == 0 || socket.state == State::SETTLING {
         return Outcome::Pass;
     }
-    if from > socket.judged {
-        return if socket.state == State::SETTLING { Outcome::Pass } else { Outcome::Later };
+    if kernel::config().audit == 0 && !skb.has_own_payload() {
+        RELAYED.insert(&socket.sandbox, &1);
+        return Outcome::Refuse(Finding::SHARED_PAGES);
     }
-    if socket.judged == 0 || socket.opening != 0 {
+    let from = packet.sequence.wrapping_sub(socket.start);
+    let to = from.wrapping_add(packet.length);
+    if from > socket.judged {
+        return Outcome::Later;
+    }
+    if to <= socket.judged {
+        return Outcome::Pass;
+    }
+    if socket.judged == 0 {
         let Some(first) = skb.byte(packet.offset) else { return Outcome::Later };
-        if socket.opening != 0 {
-            let same = from != 0 || socket.opening == 256 + u32::from(first);
-            return if same { Outcome::Pass } else { Outcome::Refuse(Finding::BAD_HELLO) };
-        }
         // Most other protocols show in their first byte, and need no parser.
         if !hello::may_open_tls(first) {
-            (socket.opening, socket.judged) = (256 + u32::from(first), 1);
-            return other_protocol(socket);
+            socket.judged = 1;
+            return other_protocol(socket, State::OPEN);
+        }
+        if HELLOS.create(sock).is_none() {
+            return Outcome::Later;
         }
     }
 
-    let Some(handshake) = HANDSHAKES.create(sock) else { return Outcome::Later };
-    let (shift, to) = (packet.offset.wrapping_sub(from), from + packet.length);
-    let mut segment = Segment { skb, handshake, shift, from, to, changed: false };
-    if from < socket.judged && !segment.is_unchanged() {
+    let Some(handshake) = HELLOS.of(sock) else { return Outcome::Refuse(Finding::BAD_HELLO) };
+    let shift = packet.offset.wrapping_sub(from);
+    let mut segment = Segment { skb, handshake, shift, from: socket.judged, to };
+    kernel::repeat(packet.length, &mut segment);
+    socket.judged = segment.from;
+    if segment.from < to && segment.handshake.hello.progress() == Progress::More {
         return Outcome::Refuse(Finding::BAD_HELLO);
     }
-    if socket.state == State::SETTLING || to <= socket.judged {
-        return Outcome::Pass;
+    let outcome = conclude(segment.handshake, socket);
+    if socket.state == State::SETTLING {
+        HELLOS.delete(sock);
     }
-    segment.from = socket.judged;
-    let mut parse = Parse(segment);
-    kernel::repeat(packet.length, &mut parse);
-    socket.judged = parse.0.from;
-    if parse.0.changed {
-        return Outcome::Refuse(Finding::BAD_HELLO);
-    }
-    conclude(parse.0.handshake, socket)
+    outcome
 }
 
 #[inline(always)]
@@ -111,76 +110,34 @@ fn conclude(handshake: &mut Handshake, socket: &mut Socket) -> Outcome {
             socket.state = State::SETTLING;
             Outcome::Pass
         }
-        Progress::NotTls => other_protocol(socket),
+        Progress::NotTls => other_protocol(socket, State::SETTLING),
         Progress::Nameless => Outcome::Refuse(Finding::NO_NAME),
         Progress::Malformed => Outcome::Refuse(Finding::BAD_HELLO),
     }
 }
 
 #[inline(always)]
-fn other_protocol(socket: &mut Socket) -> Outcome {
+fn other_protocol(socket: &mut Socket, next: State) -> Outcome {
     if !socket.access.has(Access::OTHER) {
         return Outcome::Refuse(Finding::NOT_TLS);
     }
-    socket.state = State::SETTLING;
+    socket.state = next;
     Outcome::Pass
 }
 
-impl Segment<'_> {
-    /// Whether a segment that is sent again still holds the bytes that the parser read.
-    #[inline(always)]
-    fn is_unchanged(&mut self) -> bool {
-        let read = self.handshake.read;
-        // Past the last witness there is nothing to compare with.
-        if read as usize > WITNESSES && self.to > self.handshake.witnesses[WITNESSES - 1] >> 8 {
-            return false;
-        }
-        kernel::repeat(read, self);
-        !self.changed
-    }
-}
-
-/// Compares one witness.
+/// Gives the parser one byte, or lets it skip many.
 impl Loop for Segment<'_> {
     #[inline(always)]
-    fn step(&mut self, index: u32) -> bool {
-        let Some(&witness) = self.handshake.witnesses.get(kernel::opaque(&index) as usize) else {
-            return false;
-        };
-        let place = witness >> 8;
-        if place >= self.from
-            && place < self.to
-            && self.skb.byte(place.wrapping_add(self.shift)) != Some(witness as u8)
-        {
-            self.changed = true;
-        }
-        place < self.to
-    }
-}
-
-struct Parse<'a>(Segment<'a>);
-
-/// Gives the parser one byte, or lets it skip many.
-impl Loop for Parse<'_> {
-    #[inline(always)]
     fn step(&mut self, _: u32) -> bool {
-        let Self(segment) = self;
-        let handshake = &mut *segment.handshake;
-        let skipped = handshake.hello.skip(segment.to - segment.from);
+        let hello = &mut self.handshake.hello;
+        let skipped = hello.skip(self.to - self.from);
         if skipped == 0 {
-            let Some(byte) = segment.skb.byte(segment.from.wrapping_add(segment.shift)) else {
-                segment.changed = true;
+            let Some(byte) = self.skb.byte(self.from.wrapping_add(self.shift)) else {
                 return false;
             };
-            handshake.hello.read(byte);
-            if let Some(witness) =
-                handshake.witnesses.get_mut(kernel::opaque(&handshake.read) as usize)
-            {
-                *witness = segment.from << 8 | u32::from(byte);
-            }
-            handshake.read += 1;
+            hello.read(byte);
         }
-        segment.from += skipped.max(1);
-        segment.from < segment.to && handshake.hello.progress() == Progress::More
+        self.from += skipped.max(1);
+        self.from < self.to && hello.progress() == Progress::More
     }
 }

@@ -5,7 +5,7 @@ use agent_common::report::Finding;
 use agent_common::{Access, Address, Protocol};
 
 use crate::emit::{self, Facts};
-use crate::kernel::{self, HANDSHAKES, Skb, Sock};
+use crate::kernel::{self, HELLOS, Skb, Sock};
 use crate::local::{self, LOOPBACK, Receiver};
 use crate::packet::{self, Packet};
 use crate::server_name::{self, Outcome};
@@ -149,7 +149,7 @@ fn end(skb: Skb, sock: Sock, socket: &mut Socket, finding: Finding) -> bool {
     let source = sock.local();
     let mut facts = Facts::new(finding, TCP);
     if finding == Finding::WRONG_NAME {
-        facts.name = HANDSHAKES.of(sock).map(|handshake| handshake.hello.padded_name());
+        facts.name = HELLOS.of(sock).map(|handshake| handshake.hello.padded_name());
     }
     socket.state = State::OPEN;
     if kernel::config().audit == 0 {

@@ -95,10 +95,6 @@ impl<V, const FLAGS: usize> Storage<V, FLAGS> {
     }
 }
 
-/// How many of the bytes that the parser read can be held against a retransmission: enough for a
-/// 2 KB hello in 7-byte records. Newer kernels give a socket's storage at most 8 KiB.
-pub const WITNESSES: usize = 1888;
-
 /// A TLS hello on its way out.
 #[repr(C)]
 pub struct Handshake {
@@ -106,10 +102,6 @@ pub struct Handshake {
     pub pin: PinKey,
     pub hello: Hello,
     pub name_allowed: u32,
-    /// How many bytes the parser has read.
-    pub read: u32,
-    /// For each, its place in the stream times 256, plus its value.
-    pub witnesses: [u32; WITNESSES],
 }
 
 impl Handshake {
@@ -159,7 +151,7 @@ pub static NAMES: Hash<NameKey, Pin> = Map::new();
 #[btf_map]
 pub static SOCKETS: Storage<Socket, { ON_DEMAND | BPF_F_CLONE as usize }> = Map::new();
 #[btf_map]
-pub static HANDSHAKES: Storage<Handshake, ON_DEMAND> = Map::new();
+pub static HELLOS: Storage<Handshake, ON_DEMAND> = Map::new();
 #[btf_map]
 pub static ASKERS: Recent<AskerKey, Asker> = Map::new();
 #[btf_map]
@@ -176,6 +168,9 @@ pub static BUDGETS: Hash<SandboxId, Budget> = Map::new();
 /// For a sandbox that has a timed grant: when its rules lapse, in nanoseconds of TAI.
 #[btf_map]
 pub static DEADLINES: Hash<SandboxId, u64> = Map::new();
+/// The sandboxes whose openings cannot be judged here, and so are left to the relay.
+#[btf_map]
+pub static RELAYED: Hash<SandboxId, u8> = Map::new();
 #[btf_map]
 static REPORTS: RingBuf<Report, 4096> = RingBuf::new();
 

@@ -5,6 +5,7 @@
 
 mod call;
 mod maps;
+mod pages;
 mod skb;
 mod sock;
 
@@ -78,9 +79,9 @@ pub fn repeat<L: Loop>(times: u32, body: &mut L) {
     unsafe { helper::bpf_loop(times, step::<L> as *mut c_void, (&raw mut *body).cast(), 0) };
 }
 
-/// Keeps the compiler from reasoning about a value, so that a bounds check on it stays in place.
+/// Keeps the compiler from reasoning about a value that the verifier sees otherwise.
 #[inline(always)]
-pub fn opaque(value: &u32) -> u32 {
+pub fn opaque<T: Copy>(value: &T) -> T {
     // SAFETY: the pointer comes from a reference.
     unsafe { core::ptr::read_volatile(value) }
 }

@@ -9,7 +9,7 @@ use aya_ebpf::programs::SkBuffContext;
 use super::sock::{self, Sock, field};
 
 #[derive(Clone, Copy)]
-pub struct Skb(*mut __sk_buff);
+pub struct Skb(pub(super) *mut __sk_buff);
 
 impl Skb {
     #[inline(always)]

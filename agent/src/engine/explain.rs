@@ -42,6 +42,11 @@ pub fn explain(sandbox: &Sandbox, report: &Report) -> Event {
         Finding::NOT_TLS => {
             flow.refused_opening(Reason::ProtocolNotAllowed, "the port is open to TLS only")
         }
+        Finding::SHARED_PAGES => {
+            let why = "it began with splice, sendfile or a zero-copy send, whose bytes can change after a check";
+            flow.refused_opening(Reason::ProtocolNotAllowed, why)
+                .fix("Try again. From now on the relay checks a copy of them.")
+        }
         Finding::INBOUND => {
             let message = format!("{address} may not connect to port {port} of this sandbox.");
             let event = flow.refused(Reason::AddressNotAllowed).message(message);

@@ -20,6 +20,7 @@ pub enum Call {
     Set(i32, i32, i32, Vec<u8>),
     Set32(i32, i32, i32, Vec<u8>),
     Send(i32, Vec<u8>, usize),
+    SendFile(i32, String),
     SendTo(i32, Vec<u8>, SocketAddr, i32),
     SendFrame(i32, u16, Vec<u8>),
     Receive(i32, usize),

@@ -206,6 +206,11 @@ impl Socket<'_> {
         self.probe.call(Call::Send(self.fd, bytes.as_ref().to_vec(), size))
     }
 
+    /// Lends TCP the pages of a file.
+    pub fn send_file(&self, path: &str) -> Result<()> {
+        self.probe.call(Call::SendFile(self.fd, path.to_owned()))
+    }
+
     pub fn send_to(&self, bytes: impl AsRef<[u8]>, to: SocketAddr, flags: i32) -> Result<()> {
         self.probe.call(Call::SendTo(self.fd, bytes.as_ref().to_vec(), to, flags))
     }

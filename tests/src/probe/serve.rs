@@ -60,6 +60,9 @@ impl Sockets {
             Call::Send(fd, bytes, size) => {
                 json!(bytes.chunks(size).try_for_each(|piece| (&sockets[&fd]).write_all(piece))?)
             }
+            Call::SendFile(fd, path) => {
+                json!(sockets[&fd].sendfile(&fs::File::open(path)?, 0, None).map(drop)?)
+            }
             Call::SendTo(fd, bytes, to, flags) => {
                 sockets[&fd].send_to_with_flags(&bytes, &to.into(), flags)?;
                 Value::Null

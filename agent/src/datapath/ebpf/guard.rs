@@ -270,6 +270,7 @@ impl Drop for Guard {
     fn drop(&mut self) {
         self.maps.budgets.lock().remove(&self.sandbox).ok();
         self.maps.deadlines.lock().remove(&self.sandbox).ok();
+        self.maps.relayed.lock().remove(&self.sandbox).ok();
         self.maps.logged.lock().remove(&Kind::lost(self.sandbox)).ok();
     }
 }

@@ -65,6 +65,7 @@ impl Legacy {
         remove_others!(logged, |key: Kind| key.sandbox);
         remove_others!(budgets, std::convert::identity);
         remove_others!(deadlines, std::convert::identity);
+        remove_others!(relayed, std::convert::identity);
         self.prefixes.iter().for_each(|key| drop(self.maps.prefixes.lock().remove(key)));
         self.ports.iter().for_each(|key| drop(self.maps.ports.lock().remove(key)));
     }

@@ -36,6 +36,7 @@ impl Capacity {
         let sized = [
             ("BUDGETS", self.sandboxes),
             ("DEADLINES", self.sandboxes),
+            ("RELAYED", self.sandboxes),
             ("PINS", self.pins),
             ("NAMES", self.pins),
             ("ASKERS", self.recent),
@@ -49,7 +50,7 @@ impl Capacity {
             loader.map_max_entries(name, entries);
         }
         let Some(pins) = pins else { return };
-        let others = ["CONFIGS", "PREFIXES", "PORTS", "SOCKETS", "HANDSHAKES"];
+        let others = ["CONFIGS", "PREFIXES", "PORTS", "SOCKETS", "HELLOS"];
         for name in sized.map(|(name, _)| name).into_iter().chain(others) {
             loader.map_pin_path(name, pins.join(name));
         }
@@ -71,6 +72,7 @@ pub struct Maps {
     pub logged: Hash<Kind, u64>,
     pub budgets: Hash<SandboxId, Budget>,
     pub deadlines: Hash<SandboxId, u64>,
+    pub relayed: Hash<SandboxId, u8>,
     /// Of `sockets`, for netlink to read it by.
     pub sockets_fd: RawFd,
     pub last_id: AtomicU32,
@@ -96,6 +98,7 @@ impl Maps {
             logged: take(ebpf, "LOGGED")?,
             budgets: take(ebpf, "BUDGETS")?,
             deadlines: take(ebpf, "DEADLINES")?,
+            relayed: take(ebpf, "RELAYED")?,
             last_id: AtomicU32::new(0),
             are_ours: true.into(),
         })

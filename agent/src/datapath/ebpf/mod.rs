@@ -14,6 +14,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use agent_common::maps::SandboxId;
+use aya::programs::ProgramType;
+use aya::sys::{BpfHelper, is_helper_supported};
 use aya::{Ebpf, EbpfLoader};
 use landlock::{AccessFs, Ruleset, RulesetAttr, RulesetCreated};
 use parking_lot::Mutex;
@@ -38,19 +40,30 @@ const DEBUG_OBJECT: &str = "EGRESSWALL_DEBUG_EBPF";
 pub struct Datapath {
     programs: Mutex<Programs>,
     maps: Arc<Maps>,
+    /// Without that, the programs cannot tell whether a hello can still be changed.
+    may_read_kernel: bool,
 }
 
 impl Datapath {
     /// With `pins`, the maps are kept there for the next engine, or taken over from the last.
     pub fn load(capacity: Capacity, pins: Option<&Path>) -> Result<(Self, Reports), Error> {
+        let helper = BpfHelper::BPF_FUNC_probe_read_kernel;
+        let may_read_kernel =
+            is_helper_supported(ProgramType::SocketFilter, helper).unwrap_or(false);
         let mut loader = loader()?;
+        if !may_read_kernel {
+            tracing::warn!(
+                "this kernel keeps its memory from eBPF, so server names are checked in the relay"
+            );
+            loader.override_global("MAY_READ_KERNEL", &0_u32, true);
+        }
         capacity.apply(&mut loader, pins);
         let mut ebpf = load_object(&mut loader)?;
         // Programs first: taking a map out of the object would hide it from them.
         programs::load(&mut ebpf)?;
         let maps = Arc::new(Maps::take(&mut ebpf)?);
         let reports = Reports::take(&mut ebpf, maps.clone())?;
-        Ok((Self { programs: Programs::new(ebpf).into(), maps }, reports))
+        Ok((Self { programs: Programs::new(ebpf).into(), maps, may_read_kernel }, reports))
     }
 
     /// Starts a sandbox's share of the maps. It refuses everything until it is configured.
@@ -60,7 +73,11 @@ impl Datapath {
         cgroup_id: u64,
         quota: PinQuota,
     ) -> Result<Guard, Error> {
-        Ok(Guard::new(self.maps.clone(), sandbox, cgroup_id, quota)?)
+        let guard = Guard::new(self.maps.clone(), sandbox, cgroup_id, quota)?;
+        if !self.may_read_kernel {
+            self.maps.relayed.lock().insert(sandbox, 1, 0).map_err(maps::io_error)?;
+        }
+        Ok(guard)
     }
 
     /// What the last engine left in the maps. Call it before any sandbox is started.
@@ -122,8 +139,8 @@ impl Datapath {
     }
 }
 
-/// The programs read no kernel structure that moves between versions. But a new loader parses all
-/// of the kernel's types if it can, which is slow: so it is made on a thread that can read no file.
+/// The programs need none of the kernel's types. But a new loader parses all of them if it can,
+/// which is slow: so it is made on a thread that can read no file.
 fn loader() -> std::io::Result<EbpfLoader<'static>> {
     let thread = std::thread::Builder::new().spawn(|| {
         let rules = Ruleset::default().handle_access(AccessFs::ReadFile);

@@ -6,6 +6,7 @@ mod datagrams;
 mod destinations;
 mod detours;
 mod hellos;
+mod lent;
 mod local;
 mod neighbours;
 mod sockets;
