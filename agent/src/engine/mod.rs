@@ -121,6 +121,8 @@ pub fn runtime() -> Result<tokio::runtime::Runtime> {
     let workers = std::thread::available_parallelism().map_or(2, |cores| cores.get().min(4));
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     builder.worker_threads(workers).max_blocking_threads(128).enable_all();
+    // Each thread also hoards up to 240 KB of what it has freed, until it ends.
+    builder.thread_keep_alive(std::time::Duration::from_millis(100));
     builder.on_thread_park(crate::relay::before_sleep);
     builder.build().context("cannot start the engine's threads")
 }

@@ -180,6 +180,11 @@ impl Sandbox {
 
         let (mut serving, mut relaying) = Default::default();
         let outer_names = outer.as_ref().map(|outer| &*outer.names);
+        if engine.is_daemon() {
+            names
+                .keep_aliases(&footprint.directory, &mut serving)
+                .context("cannot take over the pins")?;
+        }
         names.serve(listeners.dns_udp, listeners.dns_tcp, &mut serving);
         names.relay(listeners.relay, outer_names, engine.is_retired.subscribe(), &mut relaying);
         let uses = if is_new { Uses::default() } else { Uses::restore(&footprint) };

@@ -1,4 +1,6 @@
 //! The same advice for two readers: an agent asks for a rule, and a person adds it.
+//!
+//! Stored events hold their advice only as words. All that reads those words back is here.
 
 use super::Event;
 
@@ -17,6 +19,15 @@ impl Event {
             self.fix = Some([REQUEST.0, &rule, REQUEST.1].concat());
         }
         self
+    }
+
+    pub(super) fn advises(&self, rule: &str) -> bool {
+        self.fix.as_ref().is_some_and(|fix| fix.contains(rule))
+    }
+
+    /// Whether its `fix` is something other than an allow rule.
+    pub fn has_other_remedy(&self) -> bool {
+        self.fix.is_some() && !self.advises("network.allow") && !self.advises(REQUEST.0)
     }
 
     /// The `fix`, for a reader outside the sandbox.

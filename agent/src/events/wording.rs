@@ -92,22 +92,28 @@ impl Event {
 
     fn usual_fix(&self) -> Option<String> {
         match self.reason? {
-            Reason::DeniedByRule | Reason::Overloaded | Reason::HttpNotAllowed => None,
+            _ if self.is_beyond_rules() => None,
             Reason::PrivateAddress => Some(format!(
                 "Add {{ to = \"{}\", private = true }} to network.allow.",
                 self.valid_host()?
             )),
-            // Browsers try HTTP/3 and fall back; opening UDP would drop the server-name check.
-            _ if self.protocol.as_deref() == Some("udp") && self.port == Some(443) => None,
             _ => Some(format!("Add \"{}\" to network.allow.", self.rule_that_allows()?)),
         }
+    }
+
+    /// Whether no allow rule for the destination would help, or one would do harm.
+    pub fn is_beyond_rules(&self) -> bool {
+        use Reason::{DeniedByRule, HttpNotAllowed, Overloaded};
+        // Browsers try HTTP/3 and fall back; opening UDP would drop the server-name check.
+        let is_quic = self.protocol.as_deref() == Some("udp") && self.port == Some(443);
+        matches!(self.reason, Some(DeniedByRule | Overloaded | HttpNotAllowed))
+            || (is_quic && self.is_denial())
     }
 
     /// The narrowest rule for this destination. It holds only characters that are safe to paste.
     pub fn rule_that_allows(&self) -> Option<String> {
         let protocol = self.protocol.as_deref()?;
-        let is_advised = |rule: &String| self.fix.as_ref().is_some_and(|fix| fix.contains(rule));
-        if let Some(rule) = self.unchecked_rule().filter(is_advised) {
+        if let Some(rule) = self.unchecked_rule().filter(|rule| self.advises(rule)) {
             return Some(rule);
         }
         if self.host.is_some() {

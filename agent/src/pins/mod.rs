@@ -85,7 +85,7 @@ struct Pin {
     due: Duration,
 }
 
-/// One sandbox's pins. No operation but `names_at`, `earned` and `review` walks them.
+/// One sandbox's pins. Only `review` and the operations that list them walk them.
 #[derive(Default)]
 pub struct Pins {
     next: Serial,
@@ -210,6 +210,20 @@ impl Pins {
     pub fn earned(&self) -> impl Iterator<Item = (Name, Address, Duration)> {
         let open = self.pins.values().filter(|pin| pin.expires != NEVER && !pin.ports.is_empty());
         open.map(|pin| (pin.name.clone(), pin.address, pin.expires))
+    }
+
+    /// The pairs that were reached by way of aliases.
+    pub fn aliased(&self) -> impl Iterator<Item = (Name, Address, Via)> {
+        let aliased = self.pins.values().filter(|pin| !pin.via.is_empty());
+        aliased.map(|pin| (pin.name.clone(), pin.address, pin.via.clone()))
+    }
+
+    /// Gives a pair that was taken over its aliases back. They count from the next review.
+    pub fn recall(&mut self, name: &Name, address: Address, via: Via) {
+        let pin = self.serial(name, address).and_then(|serial| self.pins.get_mut(&serial));
+        if let Some(pin) = pin.filter(|pin| pin.expires != NEVER) {
+            pin.via = via;
+        }
     }
 
     /// What the pair opens, if it is held and has not lapsed.

@@ -33,3 +33,31 @@ pub fn before_sleep() {
         set_batch_scheduling(is_patient);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The thread's scheduling policy, as the kernel gives it.
+    fn policy() -> i32 {
+        let stat = std::fs::read_to_string("/proc/thread-self/stat").unwrap();
+        stat.rsplit_once(") ").unwrap().1.split(' ').nth(38).unwrap().parse().unwrap()
+    }
+
+    #[test]
+    fn a_thread_waits_its_turn_only_just_after_bulk_data() {
+        let after_a_sleep = || {
+            before_sleep();
+            policy()
+        };
+        let test = move || {
+            note_carried(BULK - 1);
+            assert_eq!(after_a_sleep(), libc::SCHED_OTHER);
+            note_carried(BULK);
+            assert_eq!(after_a_sleep(), libc::SCHED_BATCH);
+            assert_eq!(std::thread::spawn(after_a_sleep).join().unwrap(), libc::SCHED_OTHER);
+            assert_eq!((1..SLEEPS).map(|_| after_a_sleep()).last(), Some(libc::SCHED_OTHER));
+        };
+        std::thread::spawn(test).join().unwrap();
+    }
+}

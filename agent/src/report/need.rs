@@ -16,20 +16,10 @@ impl Need {
     /// None where no rule would help, or where one would do harm.
     pub fn of(event: &Event) -> Option<Self> {
         // Such an event is shown by its command, so a rule for its host would come as a surprise.
-        let protocol = event.protocol.as_deref().filter(|_| event.command.is_none())?;
-        let has_other_remedy = event.fix.as_deref().is_some_and(|fix| {
-            !fix.contains("network.allow") && !fix.contains("egresswall request")
-        });
-        // Browsers try HTTP/3 and fall back; opening UDP would drop the server-name check.
-        let is_quic = protocol == "udp" && event.port == Some(443) && event.is_denial();
-        if has_other_remedy || is_quic {
+        if event.command.is_some() || event.has_other_remedy() || event.is_beyond_rules() {
             return None;
         }
-        let is_final = matches!(
-            event.reason,
-            Some(Reason::DeniedByRule | Reason::Overloaded | Reason::HttpNotAllowed)
-        );
-        let to = event.rule_that_allows().filter(|_| !is_final)?;
+        let to = event.rule_that_allows()?;
         Destination::parse(&to).ok().filter(|destination| !destination.is_dns())?;
         Some(Self { to, private: event.reason == Some(Reason::PrivateAddress) })
     }

@@ -1,21 +1,24 @@
-//! Keeps a namespace's pins for the next daemon, since its nftables table holds no names.
+//! Keeps for the next daemon what the kernel does not hold: the aliases that led to each pin, and
+//! for a namespace, whose nftables table has no names, the pins themselves.
 
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use agent_common::Address;
 
 use super::ledger::Ledger;
 use crate::datapath::Namespace;
 use crate::engine::{self, Footprint};
+use crate::pins::Via;
 use crate::policy::Name;
 
 /// Between two writes of the file.
 const PAUSE: Duration = Duration::from_secs(1);
 
 type Saved = Vec<(String, IpAddr, Duration)>;
+type SavedAliases = Vec<(String, IpAddr, Vec<String>)>;
 
 fn file(namespace: &Namespace) -> PathBuf {
     Footprint::without_cgroup(namespace.sandbox).directory.join("pins.json")
@@ -44,5 +47,30 @@ pub(super) async fn keep(ledger: Arc<Ledger>) {
             tracing::debug!("after a restart, names will have to be looked up again: {error:#}");
         }
         tokio::join!(ledger.written.notified(), tokio::time::sleep(PAUSE));
+    }
+}
+
+pub(super) fn restore_aliases(file: &Path) -> Option<Vec<(Name, Address, Via)>> {
+    let name = |text: String| Name::from_ascii(text.as_bytes());
+    let saved = engine::restore::<SavedAliases>(file).ok()?.into_iter();
+    let pairs = saved.filter_map(|(owner, ip, via)| {
+        Some((name(owner)?, ip.into(), via.into_iter().filter_map(name).collect()))
+    });
+    Some(pairs.collect())
+}
+
+/// Writes them down after each change.
+pub(super) async fn keep_aliases(ledger: Arc<Ledger>, file: PathBuf) {
+    loop {
+        ledger.followed.notified().await;
+        let (start, pairs) = (Instant::now(), ledger.aliased().into_iter());
+        let texts = |via: Via| via.iter().map(Name::to_string).collect();
+        let saved: SavedAliases =
+            pairs.map(|(name, at, via)| (name.to_string(), at.into(), texts(via))).collect();
+        if let Err(error) = engine::save(&file, &saved) {
+            tracing::warn!("after a restart, a new deny rule may miss an alias: {error:#}");
+        }
+        // The two families' answers come together. A great many must not keep the engine busy.
+        tokio::time::sleep((PAUSE / 50).max(50 * start.elapsed())).await;
     }
 }

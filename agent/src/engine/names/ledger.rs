@@ -34,6 +34,8 @@ pub(super) struct Ledger {
     reviewed: watch::Sender<()>,
     /// Hears of each change to the kernel's pins.
     pub(super) written: Notify,
+    /// Hears of each pair that is reached by way of aliases.
+    pub(super) followed: Notify,
 }
 
 struct Books {
@@ -64,6 +66,7 @@ impl Ledger {
             generation: AtomicU64::new(0),
             reviewed: watch::Sender::default(),
             written: Notify::new(),
+            followed: Notify::new(),
         }
     }
 
@@ -104,6 +107,13 @@ impl Ledger {
         self.review(&mut self.books.lock(), pairs)
     }
 
+    /// Judges pairs that were taken over again, with the aliases that had led to them.
+    pub(super) fn recall(&self, aliased: Vec<(Name, Address, Via)>) -> io::Result<()> {
+        let books = &mut *self.books.lock();
+        aliased.into_iter().for_each(|(name, address, via)| books.pins.recall(&name, address, via));
+        self.review(books, Vec::new())
+    }
+
     /// Opens what the policy allows `name` at `address`. The outer error is the kernel's.
     pub(super) fn pin(
         &self,
@@ -117,6 +127,9 @@ impl Ledger {
         let (ports, verdict) = judge(&self.policy.read(), &books.own_addresses, &pair);
         let Some(ports) = ports else { return Ok(verdict) };
         let changes = books.pins.pin(name, via, address, ports, stale, books.share.quota());
+        if !via.is_empty() {
+            self.followed.notify_one();
+        }
         self.write(books, changes).map(|()| verdict)
     }
 
@@ -150,6 +163,10 @@ impl Ledger {
     /// The pairs that lookups have opened, each with its expiry.
     pub(super) fn earned(&self) -> Vec<(Name, Address, Duration)> {
         self.books.lock().pins.earned().collect()
+    }
+
+    pub(super) fn aliased(&self) -> Vec<(Name, Address, Via)> {
+        self.books.lock().pins.aliased().collect()
     }
 
     pub(super) fn is_own(&self, address: Address) -> bool {

@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use crate::pins::QUOTA;
 
 /// The pairs that a sandbox can hold whatever the others do.
-pub const ASSURED_PINS: usize = 256;
+const ASSURED_PINS: usize = 256;
 /// The pairs that all sandboxes together can hold beyond that.
-pub const POOLED_PINS: usize = 1 << 18;
+const POOLED_PINS: usize = 1 << 18;
 
 pub(super) static POOL: Pool = Pool(AtomicUsize::new(0));
 

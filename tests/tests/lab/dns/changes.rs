@@ -54,6 +54,32 @@ fn pins_are_judged_by_each_new_policy_with_no_new_lookup() {
 }
 
 #[test]
+fn a_pin_keeps_its_aliases_through_a_restart() {
+    let lab = Lab::new();
+    lab.dns("cname=www.example.com,other.example.com");
+    let _echo = lab.internet.echo(OTHER.both(7));
+    let mut daemon = lab.daemon("");
+    daemon.attach("service", &["www.example.com:7"]);
+    let probe = lab.workload_probe("service");
+    assert_eq!(probe.resolve("www.example.com").len(), 2);
+    wait_until("both pins' aliases are written down", || {
+        let kept = lab.client.sh("find /run/egresswall -name aliases.json | xargs -r cat").output();
+        kept.stdout.matches("other.example.com").count() == 2
+    });
+    daemon.stop(Signal::KILL);
+    daemon.start();
+    assert!(is_open(&probe, OTHER, 7));
+
+    let policy = "network = { allow = ['www.example.com:7'], deny = ['other.example.com'] }";
+    lab.write("/etc/egresswall/service.toml", policy);
+    daemon.root("reload").succeeds();
+
+    let wire = lab.wire();
+    assert!(!is_open(&probe, OTHER, 7));
+    assert_eq!(wire.count_to(OTHER), 0);
+}
+
+#[test]
 fn what_both_policies_allow_never_fails_between_them() {
     const SCRIPT: &str = "
 import select, socket, sys
