@@ -91,9 +91,7 @@ impl Allow {
 impl Ask {
     pub fn run(self) -> Result<ExitCode> {
         let rule = Grant::new(&self.rule)?.rule;
-        let engine =
-            Client::of_own_sandbox()?.map_or_else(Client::of_daemon, |own| Ok(Some(own)))?;
-        let mut engine = engine
+        let mut engine = Client::nearest()?
             .context("this is for use inside a sandbox. From outside, use `egresswall allow`")?;
         let (text, status) = match engine
             .plead(Topic::Network { rule: rule.clone() }, self.reason)?

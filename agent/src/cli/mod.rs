@@ -29,6 +29,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::events::printable;
 use crate::sandbox::SETUP_FAILED;
@@ -153,9 +154,20 @@ fn say(message: impl Display) {
     io::stderr().write_all(format!("egresswall: {}\n", lines.join("\n")).as_bytes()).ok();
 }
 
+/// A reader that has had enough is no failure, and does not change the command's status.
 fn print_lines(lines: impl IntoIterator<Item = String>) -> io::Result<()> {
     let text: String = lines.into_iter().map(|line| printable(&line) + "\n").collect();
-    io::stdout().write_all(text.as_bytes())
+    io::stdout()
+        .write_all(text.as_bytes())
+        .or_else(|error| if is_unread(&error) { Ok(()) } else { Err(error) })
+}
+
+/// Whether an error comes from a standard output that nobody reads, and not from another pipe.
+fn is_unread(error: &io::Error) -> bool {
+    let stdout = io::stdout();
+    let mut closed = [PollFd::new(&stdout, PollFlags::empty())];
+    error.kind() == io::ErrorKind::BrokenPipe
+        && poll(&mut closed, Some(&Timespec::default())) == Ok(1)
 }
 
 fn fail(error: &anyhow::Error, status: u8) -> ExitCode {
@@ -168,9 +180,9 @@ fn no_answer(error: anyhow::Error) -> ExitCode {
 }
 
 fn conclude(outcome: anyhow::Result<ExitCode>) -> ExitCode {
-    outcome.unwrap_or_else(|error| match error.downcast_ref::<io::Error>() {
-        // Whoever read the output has had enough.
-        Some(error) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+    // The error of an engine's socket has a context, and so does not come first.
+    outcome.unwrap_or_else(|error| match error.chain().next().and_then(|it| it.downcast_ref()) {
+        Some(cause) if is_unread(cause) => ExitCode::SUCCESS,
         _ => fail(&error, 1),
     })
 }

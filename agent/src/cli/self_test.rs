@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::control;
+use crate::events::{self, Event};
 use crate::policy::Reason;
-use crate::{control, events};
 
 const HERE: Ipv4Addr = Ipv4Addr::LOCALHOST;
 /// Asks for the address of `doctor.invalid`.
@@ -29,12 +30,13 @@ pub fn in_a_sandbox() -> Result<String> {
         .stdin(Stdio::null())
         .output()
         .context("cannot start `egresswall run`")?;
-    let said = String::from_utf8_lossy(&output.stderr);
-    let before_summary =
-        said.lines().take_while(|line| !line.trim_end_matches('s').ends_with(" denial"));
-    let cause: Vec<_> =
-        before_summary.map(|line| line.trim_start_matches("egresswall: ")).collect();
-    ensure!(output.status.success(), "{}", cause.join(" "));
+    // With nothing from the probe, it never ran, and `run` says why.
+    let cause = if output.stdout.is_empty() { &output.stderr } else { &output.stdout };
+    ensure!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(cause).trim().replace('\n', " ")
+    );
 
     allowed
         .set_nonblocking(true)
@@ -71,7 +73,17 @@ pub fn in_this_namespace() -> Result<String> {
     Ok("the table refused a datagram at once, and the resolver answered".into())
 }
 
+/// Prints the sandbox's events, or what went wrong. Standard error is shared with `run`.
 pub fn probe(allowed: u16, closed: u16, udp: u16) -> Result<ExitCode> {
+    let (output, status) = match try_ports(allowed, closed, udp) {
+        Ok(events) => (events.iter().flat_map(Event::to_line).collect(), ExitCode::SUCCESS),
+        Err(error) => (format!("{error:#}").into_bytes(), ExitCode::FAILURE),
+    };
+    io::stdout().write_all(&output)?;
+    Ok(status)
+}
+
+fn try_ports(allowed: u16, closed: u16, udp: u16) -> Result<Vec<Event>> {
     const PATIENCE: Duration = Duration::from_secs(5);
     TcpStream::connect_timeout(&(HERE, allowed).into(), PATIENCE).ok();
     let refusal = TcpStream::connect_timeout(&(HERE, closed).into(), PATIENCE).err();
@@ -92,8 +104,5 @@ pub fn probe(allowed: u16, closed: u16, udp: u16) -> Result<ExitCode> {
     ensure!(reply[3] & 15 == 3, "a name that no rule allows was not refused");
 
     let path = control::own_events().context("this is not a sandbox")?;
-    for event in control::Feed::of_file(&path)?.read()? {
-        io::stdout().write_all(&event.to_line())?;
-    }
-    Ok(ExitCode::SUCCESS)
+    control::Feed::of_file(&path)?.read()
 }

@@ -36,10 +36,9 @@ pub(super) fn agent_socket() -> Option<PathBuf> {
     Some(Footprint::agent_socket_beside(&own_events()?))
 }
 
-/// The engine of the sandbox that this process is in, or else the daemon, told to expect a start.
+/// The nearest engine, told to expect a start.
 pub fn engine_for_run() -> Result<Option<Client>> {
-    let mut client =
-        Client::of_own_sandbox()?.map_or_else(Client::of_daemon, |own| Ok(Some(own)))?;
+    let mut client = Client::nearest()?;
     // A failure shows at the start itself.
     client.as_mut().map(|client| client.send(&Request::Prepare, None));
     Ok(client)
@@ -91,8 +90,12 @@ impl Client {
 
     /// The daemon, for a command that can do nothing without it.
     pub fn of_running_daemon() -> Result<Self> {
-        let client = Self::of_own_sandbox()?.map_or_else(Self::of_daemon, |own| Ok(Some(own)))?;
-        client.ok_or_else(no_daemon)
+        Self::nearest()?.ok_or_else(no_daemon)
+    }
+
+    /// The engine of the `run` sandbox that this process is in, or else the daemon.
+    pub fn nearest() -> Result<Option<Self>> {
+        Self::of_own_sandbox()?.map_or_else(Self::of_daemon, |own| Ok(Some(own)))
     }
 
     /// The engine of the `run` sandbox that this process is in, if it is in one.

@@ -23,4 +23,4 @@ pub use passing::{receive_message, send_message};
 pub use peer::Peer;
 pub use private::{serve_private, start_private};
 pub use protocol::{Attachment, Reply, Request, Start, Started, Target};
-pub use server::{Administrator, Server, listen};
+pub use server::{Administrator, Server, gather, listen};

@@ -13,7 +13,7 @@ use tokio::task::block_in_place;
 
 use super::wire::Wire;
 use super::{Peer, Reply, Request, Server, Start, Started, listen};
-use crate::engine::{Launch, Process, Sandbox};
+use crate::engine::{Launch, Process, Sandbox, is_in_force};
 
 /// How long a `run` may take to read its policy again. One that is stopped never does.
 const RELOAD_WAIT: Duration = Duration::from_secs(5);
@@ -34,13 +34,16 @@ impl Runs {
         let reload = |(sandbox, run): Run| async move {
             let (reloaded, answered) = oneshot::channel();
             let asked = async { run.send(reloaded).await.ok().and(answered.await.ok()) };
-            match tokio::time::timeout(RELOAD_WAIT, asked).await {
+            let outcome = match tokio::time::timeout(RELOAD_WAIT, asked).await {
                 // With no answer at all, it has ended meanwhile.
                 Ok(None) => Ok(Vec::new()),
                 Ok(Some(outcome)) => outcome.await.unwrap_or(Ok(Vec::new())),
                 Err(_) => Err(anyhow!("its `run` does not answer, and may be stopped")),
+            };
+            match is_in_force(&outcome) {
+                true => outcome,
+                false => outcome.with_context(|| format!("{} keeps its old policy", sandbox.name)),
             }
-            .with_context(|| format!("{} keeps its old policy", sandbox.name))
         };
         join_all(runs.into_iter().map(reload)).await
     }

@@ -274,17 +274,22 @@ impl Server {
     pub async fn reload(&self, uid: u32) -> Result<Vec<String>> {
         let administrator = self.administrator.as_ref().filter(|_| uid == 0);
         let own = administrator.map(|administrator| block_in_place(|| administrator.reload()));
-        let (mut notes, mut failures) = (Vec::new(), Vec::new());
-        for outcome in own.into_iter().chain(self.runs.reload(uid).await) {
-            match outcome {
-                Ok(more) => notes.extend(more),
-                Err(error) => failures.push(format!("{error:#}")),
-            }
+        gather(own.into_iter().chain(self.runs.reload(uid).await))
+    }
+}
+
+/// What several steps have to tell. If any has failed, that is an error which tells it all.
+pub fn gather(outcomes: impl IntoIterator<Item = Result<Vec<String>>>) -> Result<Vec<String>> {
+    let (mut notes, mut failures) = (Vec::new(), Vec::new());
+    for outcome in outcomes {
+        match outcome {
+            Ok(more) => notes.extend(more),
+            Err(error) => failures.push(format!("{error:#}")),
         }
-        if failures.is_empty() {
-            Ok(notes)
-        } else {
-            Err(anyhow!([notes, failures].concat().join("\n")))
-        }
+    }
+    if failures.is_empty() {
+        Ok(notes)
+    } else {
+        Err(anyhow!([notes, failures].concat().join("\n")))
     }
 }

@@ -13,12 +13,17 @@ use super::bypass::{self, Inspection};
 use super::place::{self, Belief};
 use super::target::{self, Found, Lookup, NotRunning};
 use super::unit::{self, Unit};
+use super::unit_settings::open_32_bit_calls;
 use crate::control::{Attachment, Peer, Target};
-use crate::engine::{Cgroup, Engine, Footprint, Origin, Place, Process, Sandbox, State, Status};
+use crate::engine::{
+    self, Cgroup, Engine, Footprint, Origin, Orphan, Place, Process, Sandbox, State, Status,
+};
 use crate::policy::{Policy, Sources};
 
 /// How often a target that is not running is looked for elsewhere.
 const LOOKUP_GAP: Duration = Duration::from_secs(3);
+/// No name that a person chooses has this.
+const LEAVING: char = '~';
 
 #[derive(Serialize, Deserialize)]
 pub struct Entry {
@@ -93,6 +98,26 @@ impl Entry {
         matches!(self.attachment.target, Target::Created { .. })
     }
 
+    /// Whether its sandbox is this one, which could not be taken over.
+    pub fn is_closed_as(&self, orphan: &Orphan) -> bool {
+        self.cgroup.as_ref() == Some(&orphan.cgroup)
+    }
+
+    pub fn is_closed(&self, orphans: &[Orphan]) -> bool {
+        orphans.iter().any(|orphan| self.is_closed_as(orphan))
+    }
+
+    /// Leaves its name to a declared attachment, and stays only until a reload can guard that.
+    pub fn give_up_name(&mut self) {
+        let id = self.sandbox.as_ref().map_or(0, |sandbox| sandbox.id().0);
+        self.attachment.name += &format!("{LEAVING}{id:08x}");
+        self.is_declared = true;
+    }
+
+    pub fn was_named(&self, name: &str) -> bool {
+        self.attachment.name.split(LEAVING).next() == Some(name)
+    }
+
     /// Guards the target as it stands, because root asks, or says why that would be in vain.
     /// `caller` is the process that asks, which a unit runs inside its own cgroup.
     pub fn guard_as_asked(
@@ -104,8 +129,8 @@ impl Entry {
         let (cgroup, caller) = (cgroup.as_path(), peer.pid);
         let target = &self.attachment.target;
         let is_starting = Cgroup(cgroup).processes().any(|process| process.pid == caller);
-        let findings = self.inspect(cgroup, unit.as_ref(), Some(caller).filter(|_| is_starting));
-        bypass::refuse(findings)?;
+        let ours = Some(caller).filter(|_| is_starting);
+        bypass::refuse(self.inspect(engine, cgroup, unit.as_ref(), ours))?;
         let advice = match target {
             Target::Unit(unit) if !is_starting && !unit.ends_with(".slice") => Some(format!(
                 "To guard it from its first packet at every start, add to the unit: \
@@ -119,16 +144,11 @@ impl Entry {
         };
         self.cgroup = Some(cgroup.to_owned());
         if unit.is_none() || Cgroup(cgroup).id().is_some() {
-            let is_new = self.live_place().is_none();
             self.guard(engine, cgroup, peer.inside.is_none())?;
-            if let Some(Some(finding)) =
-                self.sandbox.as_ref().map(|sandbox| sandbox.foreign_socket()).transpose()?
-            {
-                if is_new {
-                    self.release(engine)?;
-                }
-                bail!("it could get round the firewall: {finding}");
-            }
+            // These show only once the programs are on.
+            let foreign = self.sandbox.as_ref().map_or(Ok(None), |it| it.foreign_socket())?;
+            let calls = unit.as_ref().and_then(|unit| open_32_bit_calls(unit, engine));
+            bypass::refuse(foreign.into_iter().chain(calls).collect())?;
         }
         self.unit = unit;
         // Nothing but the caller has run in it.
@@ -151,7 +171,10 @@ impl Entry {
         if let Some(failure) = failure.as_ref().filter(|_| failure != self.failure) {
             tracing::warn!(sandbox = self.attachment.name, "{}: {failure}", self.attachment.target);
         }
-        if failure.is_some() || self.sandbox.is_some() {
+        // That of a lookup stands until the next one has been answered.
+        let is_sought =
+            self.cgroup.is_none() || matches!(self.attachment.target, Target::Container(_));
+        if failure.is_some() || self.sandbox.is_some() || !is_sought {
             self.failure = failure;
         }
         before != self.sandbox.as_ref().map(|sandbox| sandbox.id())
@@ -245,9 +268,10 @@ impl Entry {
             ..place::find(engine, cgroup, member.as_ref(), belief)?
         };
         let files = place.files.clone();
+        // Grants end with their sandbox, and these sources may have been taken from one.
+        let sources = self.sources.with_grants([]);
         // The old programs go only once the new ones are on.
-        let new =
-            engine.attach(&self.attachment.name, self.sources.clone(), place, member.as_ref())?;
+        let new = engine.attach(&self.attachment.name, sources, place, member.as_ref())?;
         self.files = files;
         self.sandbox.replace(new).map_or(Ok(()), |old| engine.end_now(&old))
     }
@@ -283,32 +307,37 @@ impl Entry {
 
     /// Gives the attachment another policy.
     pub fn set_policy(&mut self, engine: &Engine, sources: Sources) -> Result<Vec<String>> {
-        let notes = self
-            .sandbox
-            .as_ref()
-            .map(|sandbox| engine.set_policy(sandbox, sources.clone()))
-            .transpose()?;
-        self.sources = sources;
-        Ok(notes.unwrap_or_default())
+        let sandbox = self.sandbox.as_ref();
+        let outcome = sandbox.map_or(Ok(Vec::new()), |it| engine.set_policy(it, sources.clone()));
+        if engine::is_in_force(&outcome) {
+            self.sources = sources;
+        }
+        outcome
     }
 
-    fn inspect(&self, cgroup: &Path, unit: Option<&Unit>, caller: Option<u32>) -> BTreeSet<String> {
+    fn inspect(
+        &self,
+        engine: &Engine,
+        cgroup: &Path,
+        unit: Option<&Unit>,
+        caller: Option<u32>,
+    ) -> BTreeSet<String> {
         let policy_files = &match &self.sandbox {
             Some(sandbox) => sandbox.policy().files.clone(),
             None => Policy::compile(&self.sources).map(|policy| policy.files).unwrap_or_default(),
         };
         let mut inspection = Inspection { cgroup, policy_files, findings: BTreeSet::new() };
         inspection.processes(|process| Some(process.pid) == caller);
-        unit.iter().for_each(|unit| inspection.unit(unit));
+        unit.iter().for_each(|unit| inspection.unit(unit, engine));
         inspection.findings
     }
 
     /// `unread` says why its policy could not be read.
-    pub fn status(&self, unread: Option<&String>) -> Status {
+    pub fn status(&self, engine: &Engine, unread: Option<&String>) -> Status {
         let mut status = match (&self.sandbox, self.live_place()) {
             (Some(sandbox), Some(place)) => {
                 let mut notes =
-                    Vec::from_iter(self.inspect(&place.cgroup, self.unit.as_ref(), None));
+                    Vec::from_iter(self.inspect(engine, &place.cgroup, self.unit.as_ref(), None));
                 notes.extend(
                     sandbox.foreign_socket().unwrap_or_else(|error| Some(format!("{error:#}"))),
                 );
@@ -325,8 +354,8 @@ impl Entry {
                     }
                     false => (State::Waiting, "it is not running"),
                 };
-                let (name, cgroup) = (self.attachment.name.clone(), self.cgroup.clone());
-                Status { name, cgroup, state, notes: vec![note.to_owned()], ..Status::default() }
+                let cgroup = self.cgroup.clone();
+                Status { cgroup, state, notes: vec![note.to_owned()], ..Status::default() }
             }
         };
         if self.had_gap && status.state == State::Guarded {
@@ -338,7 +367,8 @@ impl Entry {
             status.notes.push(format!("it is allowed nothing until a reload: {error}"));
         }
         status.notes.extend(self.failure.clone());
-        Status { target: self.attachment.target.to_string(), ..status }
+        let Attachment { name, target, .. } = &self.attachment;
+        Status { name: name.clone(), target: target.to_string(), ..status }
     }
 }
 

@@ -6,18 +6,14 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use nix::unistd::{Group, User};
 use rustix::fs::{StatVfsMountFlags, fstatvfs};
 
-use super::config::changeable_by;
-use super::unit::Unit;
-use crate::engine::{
-    Cgroup, HostMount, IPVS_REMEDY, Process, cgroups, has_bpf_lsm, has_ipvs_services,
-};
+use super::vetting::changeable_by;
+use crate::engine::{Cgroup, HostMount, IPVS_REMEDY, Process, cgroups, has_ipvs_services};
 use crate::policy::{HANDOVERS, printable_path};
 
 /// Each with its bit.
-const CAPABILITIES: [(&str, u32); 7] = [
+pub const CAPABILITIES: [(&str, u32); 7] = [
     ("NET_ADMIN", 12),
     ("NET_RAW", 13),
     ("SYS_MODULE", 16),
@@ -27,11 +23,11 @@ const CAPABILITIES: [(&str, u32); 7] = [
     ("BPF", 39),
 ];
 /// Those that get past a file's owner or mode.
-const AS_ROOT: [(&str, u32); 5] =
+pub const AS_ROOT: [(&str, u32); 5] =
     [("CHOWN", 0), ("DAC_OVERRIDE", 1), ("FOWNER", 3), ("SETGID", 6), ("SETUID", 7)];
 /// A mount goes when what it covers is removed, as a socket or a service's own directory is at each
 /// restart. These stay.
-const LASTING: [&str; 9] = [
+pub const LASTING: [&str; 9] = [
     "/run",
     "/run/dbus",
     "/run/systemd",
@@ -102,20 +98,20 @@ impl Source {
 }
 
 /// What a process may do, or a unit's processes will.
-struct Powers<'a> {
-    uid: u32,
-    groups: Vec<u32>,
+pub struct Powers<'a> {
+    pub uid: u32,
+    pub groups: Vec<u32>,
     /// Those that it has, or can get by running a program.
-    capabilities: u64,
-    can_write_cgroups: bool,
+    pub capabilities: u64,
+    pub can_write_cgroups: bool,
     /// What it finds at a path.
-    look: &'a dyn Fn(&Path) -> Option<Metadata>,
+    pub look: &'a dyn Fn(&Path) -> Option<Metadata>,
     /// Whether it has this file of the host's, and not read-only.
-    shares: &'a dyn Fn(&Path) -> bool,
+    pub shares: &'a dyn Fn(&Path) -> bool,
     /// Where it has been given a socket under another name.
-    mounted: Vec<PathBuf>,
+    pub mounted: Vec<PathBuf>,
     /// It may be any user but root.
-    is_anyone: bool,
+    pub is_anyone: bool,
 }
 
 /// An error that lists the findings, if there are any.
@@ -178,96 +174,6 @@ impl Inspection<'_> {
         });
     }
 
-    /// Looks at the settings of a service, which hold before it has a process.
-    pub fn unit(&mut self, unit: &Unit) {
-        if !unit.get("Id").ends_with(".service") {
-            return;
-        }
-        let words = |key| unit.words(key);
-        if words("TriggeredBy").any(|trigger| trigger.ends_with(".socket")) {
-            self.add("systemd hands it a socket, which no filter on its cgroup sees. Let it listen by itself");
-        }
-        if !matches!(unit.get("FileDescriptorStoreMax"), "" | "0") {
-            self.add("systemd would hand it sockets from an earlier start, which no filter on its cgroup sees. Take `FileDescriptorStoreMax=` out");
-        }
-        if !unit.get("PAMName").is_empty() {
-            self.add("PAM would move it to a session's cgroup. Take `PAMName=` out");
-        }
-        let has_own_network =
-            unit.get("PrivateNetwork") == "yes" || !unit.get("NetworkNamespacePath").is_empty();
-        if !has_own_network && has_ipvs_services("/proc/self".as_ref()) {
-            self.add(IPVS_REMEDY);
-        }
-        if unit.get("SystemCallArchitectures") != "native" && !has_bpf_lsm() {
-            self.add("this kernel cannot keep its 32-bit calls from sending on the link. Add `SystemCallArchitectures=native`");
-        }
-        if unit.starts_as_root() {
-            self.add(
-                "its `ExecStart=` runs as root, whatever `User=` says. Take the `+` or `!` off",
-            );
-        }
-        let user = match (unit.get("User"), unit.get("User").parse::<u32>()) {
-            ("", _) if unit.get("DynamicUser") != "yes" => User::from_uid(0.into()),
-            (_, Ok(uid)) => User::from_uid(uid.into()),
-            (name, _) => User::from_name(name),
-        };
-        let user = user.ok().flatten();
-        // A user who does not exist yet is a dynamic one, who owns nothing.
-        let uid = user.as_ref().map_or(u32::MAX, |user| user.uid.as_raw());
-        let own_groups = user.and_then(|user| {
-            nix::unistd::getgrouplist(&std::ffi::CString::new(user.name).ok()?, user.gid).ok()
-        });
-        let named = words("Group").chain(words("SupplementaryGroups"));
-        let named = named.filter_map(|name| {
-            name.parse().ok().or_else(|| Some(Group::from_name(name).ok()??.gid.as_raw()))
-        });
-        let set = |key| -> u64 {
-            let has = |name: &str| {
-                words(key).any(|word| word.strip_prefix("cap_") == Some(&name.to_lowercase()))
-            };
-            let known = CAPABILITIES.iter().chain(&AS_ROOT);
-            known.filter(|(name, _)| has(name)).map(|(_, bit)| 1 << bit).sum()
-        };
-        let can_gain = uid == 0 || unit.get("NoNewPrivileges") != "yes";
-        let real = |path: &Path| fs::canonicalize(path).unwrap_or(path.into());
-        let mut masks: Vec<_> = (words("InaccessiblePaths").chain(words("TemporaryFileSystem")))
-            .map(|mask| real(mask.as_ref()))
-            .filter(|mask| LASTING.iter().any(|lasting| mask == Path::new(lasting)))
-            .collect();
-        masks
-            .extend(matches!(unit.get("ProtectHome"), "yes" | "tmpfs").then(|| "/run/user".into()));
-        let is_in = |path: &Path, key| words(key).any(|tree| path.starts_with(real(tree.as_ref())));
-        let is_hidden = |path: &Path| {
-            let path = real(path);
-            masks.iter().any(|mask| path.starts_with(mask))
-                && !is_in(&path, "BindPaths")
-                && !is_in(&path, "BindReadOnlyPaths")
-        };
-        let is_protected = |path: &Path| {
-            let level = unit.get("ProtectSystem");
-            (level == "strict"
-                || level == "full" && path.starts_with("/etc")
-                || matches!(level, "yes" | "full") && path.starts_with("/usr")
-                || is_in(path, "ReadOnlyPaths")
-                || is_in(path, "InaccessiblePaths"))
-                && !is_in(path, "ReadWritePaths")
-                && !is_in(path, "BindPaths")
-        };
-        self.judge(&Powers {
-            uid,
-            groups: named
-                .chain(own_groups.into_iter().flatten().map(|group| group.as_raw()))
-                .collect(),
-            capabilities: set("AmbientCapabilities")
-                | if can_gain { set("CapabilityBoundingSet") } else { 0 },
-            can_write_cgroups: unit.get("ProtectControlGroups") == "no",
-            look: &|path| fs::metadata(path).ok().filter(|_| !is_hidden(path)),
-            shares: &|path| !is_protected(path),
-            mounted: Vec::new(),
-            is_anyone: false,
-        });
-    }
-
     /// Looks at what some user but root could do, for a workload that may be any of them.
     pub fn any_user(&mut self) {
         let groups =
@@ -284,7 +190,7 @@ impl Inspection<'_> {
         });
     }
 
-    fn judge(&mut self, powers: &Powers<'_>) {
+    pub fn judge(&mut self, powers: &Powers<'_>) {
         let held = CAPABILITIES.iter().filter(|(_, bit)| powers.capabilities >> bit & 1 != 0);
         let held: Vec<_> = held.map(|(name, _)| *name).collect();
         if !held.is_empty() {
@@ -365,7 +271,7 @@ impl Inspection<'_> {
         }
     }
 
-    fn add(&mut self, finding: impl Into<String>) {
+    pub fn add(&mut self, finding: impl Into<String>) {
         self.findings.insert(finding.into());
     }
 }

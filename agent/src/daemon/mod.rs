@@ -14,6 +14,8 @@ mod target;
 #[cfg(test)]
 mod tests;
 mod unit;
+mod unit_settings;
+mod vetting;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -60,7 +62,7 @@ pub fn serve(config: Option<PathBuf>) -> Result<std::convert::Infallible> {
             (Ok(loaded), _) => loaded,
             (Err(error), Some(saved)) => {
                 tracing::error!("the last good configuration stays in force: {error:#}");
-                saved.loaded.clone()
+                saved.loaded.clone().in_place_of_unread(&error)
             }
             (Err(error), None) => {
                 let loaded = Loaded::read_or_close(config.as_deref())?;

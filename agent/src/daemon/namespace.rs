@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::attachments::bundle_note;
 use super::bypass::{self, Inspection};
-use super::config::read_policy;
+use super::vetting::read_policy;
 use crate::control::{Attachment, Target};
 use crate::engine::{self, Engine, NAME_FILES, NFTABLES_ALONE, Sandbox, State, Status};
 use crate::policy::{Policy, Sources};
@@ -61,10 +61,11 @@ impl Enclosure {
 
     pub fn set_policy(&mut self, engine: &Engine, sources: Sources) -> Result<Vec<String>> {
         let sandbox = engine.namespace_sandbox();
-        let notes =
-            sandbox.map(|sandbox| set_policy(engine, &sandbox, sources.clone())).transpose()?;
-        self.sources = sources;
-        Ok(notes.unwrap_or_default())
+        let outcome = sandbox.map_or(Ok(Vec::new()), |it| set_policy(engine, &it, sources.clone()));
+        if engine::is_in_force(&outcome) {
+            self.sources = sources;
+        }
+        outcome
     }
 
     pub fn release(engine: &Engine) -> Result<()> {

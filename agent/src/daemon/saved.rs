@@ -7,9 +7,10 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::attachments::Entry;
-use super::config::{Loaded, read_policy};
+use super::config::Loaded;
 use super::namespace::Enclosure;
-use crate::engine::{self, RUNTIME};
+use super::vetting::read_policy;
+use crate::engine::{self, RUNTIME, Sandbox};
 use crate::policy::Sources;
 
 pub const FILE: &str = "daemon.json";
@@ -61,5 +62,14 @@ impl Saved {
 
     pub fn find(&self, name: &str) -> Option<usize> {
         self.entries.iter().position(|entry| entry.attachment.name == name)
+    }
+
+    /// The entry of a sandbox that the last daemon left. One that is leaving has a sandbox of the
+    /// same name as its replacement.
+    pub fn find_owner(&self, sandbox: &Sandbox) -> Option<usize> {
+        let is_there = |entry: &Entry| {
+            entry.cgroup.as_deref() == Some(sandbox.cgroup()) && entry.was_named(&sandbox.name)
+        };
+        self.entries.iter().position(is_there).or_else(|| self.find(&sandbox.name))
     }
 }

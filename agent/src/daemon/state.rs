@@ -8,11 +8,12 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use parking_lot::Mutex;
 
 use super::attachments::Entry;
-use super::config::{Loaded, read_policy};
+use super::config::Loaded;
 use super::namespace::Enclosure;
 use super::saved::Saved;
 use super::target::{self, Found};
-use crate::control::{Administrator, Attachment, Peer, Target};
+use super::vetting::read_policy;
+use crate::control::{Administrator, Attachment, Peer, Target, gather};
 use crate::engine::{self, Cgroup, Engine, Footprint, Origin, Orphan, State, Status};
 
 /// How long a start waits to hear where its targets are. At boot, Docker in turn waits for us.
@@ -42,7 +43,7 @@ impl Daemon {
         }
         for sandbox in engine.sandboxes() {
             let Origin::Attached(_) = sandbox.origin else { continue };
-            let index = state.find(&sandbox.name).unwrap_or_else(|| {
+            let index = state.find_owner(&sandbox).unwrap_or_else(|| {
                 state.entries.push(Entry::for_stray(&sandbox));
                 state.entries.len() - 1
             });
@@ -58,18 +59,23 @@ impl Daemon {
         let is_new_ceiling = loaded.host_policy != state.loaded.host_policy;
         let refitted = engine.set_settings(loaded.settings()?, is_new_ceiling);
         let daemon = Self { engine, config_path, state: state.into(), orphans: orphans.into() };
-        if let Err(error) =
-            daemon.apply(&mut daemon.state.lock(), loaded, START_PATIENCE).and(refitted)
-        {
+        let applied =
+            daemon.apply(&daemon.orphans.lock(), &mut daemon.state.lock(), loaded, START_PATIENCE);
+        if let Err(error) = gather([refitted.map(|()| Vec::new()), applied]) {
             tracing::error!("{error:#}");
         }
         Ok(daemon)
     }
 
     /// Makes the declared attachments those of `loaded`.
-    fn apply(&self, state: &mut Saved, loaded: Loaded, patience: Duration) -> Result<Vec<String>> {
-        let mut notes = Vec::new();
-        let mut outcome = Ok(());
+    fn apply(
+        &self,
+        orphans: &[Orphan],
+        state: &mut Saved,
+        loaded: Loaded,
+        patience: Duration,
+    ) -> Result<Vec<String>> {
+        let mut outcomes = Vec::new();
         let is_kept = |entry: &Entry| {
             let same =
                 loaded.declared.iter().find(|(declared, _)| declared.name == entry.attachment.name);
@@ -85,34 +91,41 @@ impl Daemon {
             };
             let entry = &mut state.entries[index];
             (entry.attachment, entry.is_declared) = (attachment, true);
-            outcome =
-                outcome.and(entry.set_policy(&self.engine, sources).map(|more| notes.extend(more)));
+            outcomes.push(entry.set_policy(&self.engine, sources));
         }
         state.loaded = loaded;
-        // What is taken out stays guarded until what comes in is, since the two may overlap.
+        // What is taken out stays guarded until what comes in is, since the two may overlap. That
+        // may have come in with an earlier reload, which could not guard it.
         let mut are_guarded = true;
-        let mut new: Vec<_> = state.entries.iter_mut().filter(|it| it.cgroup.is_none()).collect();
-        new.iter_mut().for_each(|entry| entry.start_lookup());
+        let is_due = |entry: &&mut Entry| {
+            entry.cgroup.is_none()
+                || (entry.is_declared && entry.sandbox.is_none() && !entry.is_closed(orphans))
+        };
+        let mut due: Vec<_> = state.entries.iter_mut().filter(is_due).collect();
+        due.iter_mut().for_each(|entry| entry.start_lookup());
         let deadline = Instant::now() + patience;
-        for entry in new {
+        for entry in due {
             entry.replaces = gone.iter().filter_map(|old| old.sandbox.clone()).collect();
-            entry.tend(&self.engine, Some(deadline));
+            entry.tend(&self.engine, entry.cgroup.is_none().then_some(deadline));
             entry.replaces.clear();
             if let Some(failure) = &entry.failure {
-                outcome = outcome
-                    .and(Err(anyhow!("cannot guard {}: {failure}", entry.attachment.target)));
+                outcomes.push(Err(anyhow!("cannot guard {}: {failure}", entry.attachment.target)));
                 are_guarded = false;
             }
         }
         for mut entry in gone {
-            if are_guarded {
-                outcome = outcome.and(entry.release(&self.engine));
-                notes.push(format!("{}: detached.", entry.attachment.name));
+            if are_guarded || entry.sandbox.is_none() {
+                let note = format!("{}: detached.", entry.attachment.name);
+                outcomes.push(entry.release(&self.engine).map(|()| vec![note]));
             } else {
+                if state.find(&entry.attachment.name).is_some() {
+                    entry.give_up_name();
+                }
                 state.entries.push(entry);
             }
         }
-        outcome.and(state.save()).map(|()| notes)
+        outcomes.push(state.save().map(|()| Vec::new()));
+        gather(outcomes)
     }
 
     /// Follows targets that come and go.
@@ -124,7 +137,7 @@ impl Daemon {
         let mut state = self.state.lock();
         let mut has_changed = false;
         state.entries.retain_mut(|entry| {
-            if !orphans.iter().any(|orphan| Some(&orphan.cgroup) == entry.cgroup.as_ref()) {
+            if !entry.is_closed(&orphans) {
                 has_changed |= entry.tend(&self.engine, None);
             }
             entry.sandbox.is_some() || !entry.is_brief()
@@ -161,9 +174,11 @@ impl Daemon {
         }
         ensure!(state.find(name).is_none(), "{name} is attached already. Choose another --name");
         let enclosure = Enclosure::new(&self.engine, attachment)?;
-        let notes = enclosure.guard(&self.engine)?;
-        state.namespace = Some(enclosure);
-        Ok(notes)
+        let outcome = enclosure.guard(&self.engine);
+        if engine::is_in_force(&outcome) {
+            state.namespace = Some(enclosure);
+        }
+        outcome
     }
 
     fn guard(
@@ -194,7 +209,7 @@ impl Daemon {
                 .save()
                 .and_then(|()| state.entries[index].guard_as_asked(&self.engine, found, peer));
             if guarded.is_err() {
-                state.entries.pop();
+                state.entries.remove(index).release(&self.engine)?;
             }
             return guarded;
         };
@@ -222,9 +237,12 @@ impl Daemon {
             Some(inside) if inside.cgroup() == found.cgroup && inside.name == attachment.name => {}
             Some(_) => peer.check_outside()?,
             None => {
-                notes = entry.set_policy(&self.engine, read_policy(&attachment.policy)?)?;
-                state.loaded.unread.remove(&attachment.name);
-                entry.attachment = attachment;
+                let outcome = entry.set_policy(&self.engine, read_policy(&attachment.policy)?);
+                if engine::is_in_force(&outcome) {
+                    state.loaded.unread.remove(&attachment.name);
+                    entry.attachment = attachment;
+                }
+                notes = outcome?;
             }
         }
         let guarded = entry.guard_as_asked(&self.engine, found, peer)?;
@@ -261,8 +279,7 @@ impl Administrator for Daemon {
             "{name} is in the daemon's configuration. Take it out there, and reload"
         );
         entry.release(&self.engine)?;
-        for orphan in orphans.extract_if(.., |orphan| Some(&orphan.cgroup) == entry.cgroup.as_ref())
-        {
+        for orphan in orphans.extract_if(.., |orphan| entry.is_closed_as(orphan)) {
             orphan.footprint.remove()?;
         }
         let entry = state.entries.remove(index);
@@ -271,6 +288,7 @@ impl Administrator for Daemon {
     }
 
     fn reload(&self) -> Result<Vec<String>> {
+        let orphans = self.orphans.lock();
         let mut state = self.state.lock();
         // Everything is read before anything changes.
         let read = || {
@@ -289,21 +307,17 @@ impl Administrator for Daemon {
 
         loaded.config.keep();
         let is_new_ceiling = loaded.host_policy != state.loaded.host_policy;
-        let mut notes =
-            Vec::from_iter(is_new_ceiling.then(|| "The host policy has changed.".to_owned()));
-        let mut outcome = self.engine.set_settings(settings, is_new_ceiling);
+        let note = is_new_ceiling.then(|| "The host policy has changed.".to_owned());
+        let refitted = self.engine.set_settings(settings, is_new_ceiling);
+        let mut outcomes = vec![refitted.map(|()| Vec::from_iter(note))];
         for (entry, sources) in state.entries.iter_mut().zip(others) {
-            if let Some(sources) = sources {
-                outcome = outcome
-                    .and(entry.set_policy(&self.engine, sources).map(|more| notes.extend(more)));
-            }
+            outcomes.extend(sources.map(|sources| entry.set_policy(&self.engine, sources)));
         }
         if let Some((namespace, sources)) = state.namespace.as_mut().zip(enclosed) {
-            outcome = outcome
-                .and(namespace.set_policy(&self.engine, sources).map(|more| notes.extend(more)));
+            outcomes.push(namespace.set_policy(&self.engine, sources));
         }
-        notes.extend(self.apply(&mut state, loaded, target::PATIENCE)?);
-        outcome.map(|()| notes)
+        outcomes.push(self.apply(&orphans, &mut state, loaded, target::PATIENCE));
+        gather(outcomes)
     }
 
     fn statuses(&self, with_attachments: bool) -> Vec<Status> {
@@ -319,12 +333,9 @@ impl Administrator for Daemon {
         let mut statuses: Vec<_> = closed.collect();
         if with_attachments {
             let state = self.state.lock();
-            let is_orphan = |entry: &Entry| {
-                orphans.iter().any(|orphan| Some(&orphan.cgroup) == entry.cgroup.as_ref())
-            };
-            let entries = state.entries.iter().filter(|entry| !is_orphan(entry));
-            statuses
-                .extend(entries.map(|it| it.status(state.loaded.unread.get(&it.attachment.name))));
+            let entries = state.entries.iter().filter(|entry| !entry.is_closed(&orphans));
+            let unread = |entry: &Entry| state.loaded.unread.get(&entry.attachment.name);
+            statuses.extend(entries.map(|entry| entry.status(&self.engine, unread(entry))));
             statuses.extend(state.loaded.faults().map(|(key, note)| Status {
                 name: key.to_owned(),
                 state: State::Closed,

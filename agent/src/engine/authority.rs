@@ -6,7 +6,7 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 
 use super::names::Names;
-use super::{Engine, Footprint, Sandbox, record};
+use super::{Engine, Footprint, Sandbox, state_file};
 use crate::relay::CallerTrust;
 
 impl Engine {
@@ -25,7 +25,7 @@ impl Engine {
         let provided = keys.provide(&sandbox.footprint.directory, &caller);
         let environment = provided.context("cannot write the sandbox's CA bundle")?;
         if let Some(saved) = keys.save().filter(|_| self.is_daemon()) {
-            record::replace(&key_file(&sandbox.footprint), 0, &saved)?;
+            state_file::replace(&key_file(&sandbox.footprint), 0, &saved)?;
         }
         Ok(environment)
     }

@@ -10,6 +10,16 @@ use super::{Engine, Origin, Sandbox};
 use crate::policy::{Policy, Sources};
 use crate::relay::{BUNDLE, CallerTrust};
 
+/// Marks the failure of a change of policy that has taken place all the same.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}: the new policy is in force, but not all of its effects")]
+struct InForce(String);
+
+/// Whether the policy is the new one, after an attempt to change it.
+pub fn is_in_force<T>(outcome: &Result<T>) -> bool {
+    outcome.as_ref().err().is_none_or(anyhow::Error::is::<InForce>)
+}
+
 impl Engine {
     /// A sandbox's policy, within the ceiling that applies to it.
     pub(super) fn compile(
@@ -31,8 +41,8 @@ impl Engine {
         })
     }
 
-    /// Puts a new policy in force, and resets the connections that it does not allow. If it
-    /// cannot, the old one stays. Gives what there is to tell.
+    /// Puts a new policy in force, and resets the connections that it does not allow. Gives what
+    /// there is to tell. After an error the old one stays, unless [`is_in_force`] says otherwise.
     pub fn set_policy(&self, sandbox: &Sandbox, sources: Sources) -> Result<Vec<String>> {
         self.amend_policy(sandbox, |old| sources.succeeding(old))
     }
@@ -48,7 +58,11 @@ impl Engine {
         if sources == *sandbox.sources() {
             return Ok(Vec::new());
         }
-        self.check_policy_quota(sandbox.owner, &sources, Some(sandbox.id()))?;
+        let size = sources.size();
+        // A user who is over a quota that was lowered can still take rules away.
+        if size > sandbox.current.read().size {
+            self.check_policy_quota(sandbox.owner, &sources, Some(sandbox.id()))?;
+        }
         let policy = self.compile(&sources, &sandbox.origin, sandbox.outer.as_deref())?;
         let unsettled = sandbox.footprint.unsettled();
         let written = std::fs::write(&unsettled, "").map_err(Into::into);
@@ -63,12 +77,7 @@ impl Engine {
                 .ok();
         }
         let old = sandbox.current.read().clone();
-        let new = Current {
-            size: sources.size(),
-            sources: sources.into(),
-            policy: policy.into(),
-            ..old.clone()
-        };
+        let new = Current { size, sources: sources.into(), policy: policy.into(), ..old.clone() };
         // Reports that are still on their way were judged by the old policy.
         self.drain();
         if let Err(error) = sandbox.enforce(new) {
@@ -77,9 +86,7 @@ impl Engine {
             sandbox.is_unsettled.store(true, Ordering::Relaxed);
             return Err(error);
         }
-        let resets = self
-            .settle(sandbox)
-            .context("the new policy is in force, but not all of its effects")?;
+        let resets = self.settle(sandbox).with_context(|| InForce(sandbox.name.clone()))?;
         std::fs::remove_file(unsettled).ok();
         let rules = sandbox.policy().network.rule_count();
         Ok(vec![format!(
@@ -134,15 +141,10 @@ impl Engine {
     }
 
     /// Finishes a change of policy that failed, or whose engine died, half way.
-    pub(super) fn settle_again(&self, sandbox: &Sandbox) {
+    pub(super) fn settle_again(&self, sandbox: &Sandbox) -> Result<()> {
         let _changing = self.changing.lock();
-        match self.refit(sandbox) {
-            Ok(_) => drop(std::fs::remove_file(sandbox.footprint.unsettled())),
-            Err(error) => tracing::error!(
-                sandbox = sandbox.name,
-                "cannot finish a change of policy: {error:#}"
-            ),
-        }
+        let settled = self.refit(sandbox).context("cannot finish a change of policy");
+        settled.map(|_| drop(std::fs::remove_file(sandbox.footprint.unsettled())))
     }
 
     /// Takes in a changed `resolv.conf`, hosts file or set of addresses.

@@ -3,14 +3,14 @@
 //! A connection outlives its pin, so the name that allowed it has to be known in another way: the
 //! programs keep a TLS server name with the socket, and other names are remembered here.
 
-use std::collections::HashMap;
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 
 use agent_common::maps::{Endpoint, Socket, State};
 use agent_common::{Access, Protocol};
 use anyhow::{Context, Result};
 
-use super::{Footprint, Sandbox, record};
+use super::{Footprint, Sandbox, state_file};
 use crate::datapath::c_text;
 use crate::events::Event;
 use crate::policy::{Mode, Name, Provenance, Reason, Refusal};
@@ -20,23 +20,29 @@ const REMEMBERED: usize = 1024;
 /// The names by which TCP destinations were allowed without a server name.
 #[derive(Default)]
 pub(super) struct Uses {
-    names: HashMap<Endpoint, Name>,
+    /// The latest last.
+    names: VecDeque<(Endpoint, Name)>,
     is_unsaved: bool,
 }
 
 impl Uses {
     pub fn note(&mut self, destination: Endpoint, name: Name) {
-        if self.names.len() == REMEMBERED {
-            self.names.clear();
+        self.names.retain(|(to, _)| *to != destination);
+        if self.names.len() >= REMEMBERED {
+            self.names.pop_front();
         }
-        self.names.insert(destination, name);
+        self.names.push_back((destination, name));
         self.is_unsaved = true;
+    }
+
+    fn name(&self, destination: &Endpoint) -> Option<&Name> {
+        self.names.iter().rfind(|(to, _)| to == destination).map(|(_, name)| name)
     }
 
     /// Those that the last daemon saved.
     pub fn restore(footprint: &Footprint) -> Self {
         let saved: Vec<(SocketAddr, String)> =
-            record::restore(&footprint.beside("uses")).unwrap_or_default();
+            state_file::restore(&footprint.beside("uses")).unwrap_or_default();
         let names = saved.into_iter().filter_map(|(to, name)| {
             Some((
                 Endpoint { address: to.ip().into(), port: to.port().into() },
@@ -94,11 +100,11 @@ impl Sandbox {
     pub(super) fn save_uses(&self) {
         let mut uses = self.uses.lock();
         if std::mem::take(&mut uses.is_unsaved) {
-            let pair = |(to, name): (&Endpoint, &Name)| {
+            let pair = |(to, name): &(Endpoint, Name)| {
                 (SocketAddr::new(to.address.into(), to.port as u16), name.to_string())
             };
             // Without them, a change of policy after a restart resets more than it has to.
-            record::save(
+            state_file::save(
                 &self.footprint.beside("uses"),
                 &Vec::from_iter(uses.names.iter().map(pair)),
             )
@@ -159,7 +165,7 @@ impl Sandbox {
 
     fn names_for(&self, destination: &Endpoint) -> Vec<Name> {
         let mut names = self.names.names_at(destination.address);
-        names.extend(self.uses.lock().names.get(destination).cloned());
+        names.extend(self.uses.lock().name(destination).cloned());
         names
     }
 
@@ -171,5 +177,22 @@ impl Sandbox {
                 .decide_name(name, Protocol::Tcp, port)
                 .is_ok_and(|(access, _)| access.has(Access::RELAY))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_name_that_was_used_longest_ago_is_forgotten() {
+        let at = |port| Endpoint { address: agent_common::Address::LOOPBACK_V4, port };
+        let (mut uses, last) = (Uses::default(), REMEMBERED as u32);
+
+        for port in (0..last).chain([0, last]) {
+            uses.note(at(port), Name::from_ascii(b"a.example").unwrap());
+        }
+
+        assert_eq!(Vec::from_iter((0..=last).filter(|&port| uses.name(&at(port)).is_none())), [1]);
     }
 }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use agent_common::maps::SandboxId;
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Cgroup, host};
+use super::{Cgroup, host, state_file};
 
 pub const RUNTIME: &str = "/run/egresswall";
 const SANDBOXES: &str = "/run/egresswall/sandboxes";
@@ -216,8 +216,11 @@ impl Footprint {
         }
         gone(&self.pins(), |path| fs::remove_dir_all(path))?;
         gone(&self.directory, |path| fs::remove_dir_all(path))?;
-        for extension in ["sock", "key", "unsettled", "uses", "cgroup", "next", "lock"] {
-            gone(&self.beside(extension), |path| fs::remove_file(path))?;
+        let drafts = ["json", "key", "uses"].map(|it| state_file::draft(&self.beside(it)));
+        // `next` is the one draft of release 0.3.0.
+        let others = ["sock", "key", "unsettled", "uses", "cgroup", "next", "lock"];
+        for file in drafts.into_iter().chain(others.map(|it| self.beside(it))) {
+            gone(&file, |path| fs::remove_file(path))?;
         }
         // These stay while anything else is in them.
         fs::remove_dir(SANDBOXES).and_then(|()| fs::remove_dir(RUNTIME)).ok();

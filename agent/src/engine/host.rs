@@ -11,6 +11,8 @@ use anyhow::{Context, Result, ensure};
 use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, FsType, statfs};
 
+use super::HostMount;
+
 pub const BPFFS: &str = "/sys/fs/bpf";
 
 fn is_a(path: &Path, filesystem: FsType) -> bool {
@@ -37,13 +39,9 @@ pub fn cgroups() -> Result<&'static Cgroups> {
     if let Some(found) = FOUND.get() {
         return Ok(found);
     }
-    let mounts = fs::read("/proc/self/mountinfo").context("cannot read /proc/self/mountinfo")?;
-    let path = |bytes: &[u8]| PathBuf::from(OsStr::from_bytes(bytes));
-    let found = (mounts.split(|&byte| byte == b'\n'))
-        .filter_map(|line| match line.split(|&byte| byte == b' ').collect::<Vec<_>>()[..] {
-            [_, _, _, top, root, .., b"cgroup2", _, _] => Some(Cgroups { root: path(root), top: path(top) }),
-            _ => None,
-        })
+    let found = (HostMount::all()?.into_iter())
+        .filter(|mount| mount.kind == "cgroup2")
+        .map(|mount| Cgroups { root: mount.at, top: mount.root })
         // Of two mounts in one place, the later hides the earlier.
         .filter(|found| is_a(&found.root, CGROUP2_SUPER_MAGIC))
         .reduce(|first, later| if later.root == first.root { later } else { first })

@@ -1,6 +1,6 @@
 //! How a sandbox begins and ends.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -193,8 +193,7 @@ impl Engine {
             return Some(archive);
         }
         // A full disk is no reason to leave something unguarded.
-        let file = fs::create_dir_all(directory).and_then(|()| EventFile::open(&path, owner));
-        let file = file.inspect_err(|error| {
+        let file = EventFile::open_kept(&path, owner).inspect_err(|error| {
             tracing::error!("cannot keep events in {}: {error}", path.display())
         });
         let archive = Arc::new(file.ok()?.into());

@@ -7,6 +7,7 @@ mod doors;
 mod explain;
 mod flows;
 mod footprint;
+mod groups;
 mod held;
 mod host;
 mod ipvs;
@@ -21,6 +22,7 @@ mod quotas;
 mod record;
 mod retirement;
 mod sandbox;
+mod state_file;
 mod status;
 mod succession;
 mod surroundings;
@@ -38,6 +40,7 @@ use parking_lot::{Mutex, RwLock};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use cgroup::Cgroup;
+pub use change::is_in_force;
 pub use footprint::{Footprint, RUNTIME};
 pub use host::{cgroups, has_bpf_lsm};
 pub use ipvs::{IPVS_REMEDY, has_ipvs_services};
@@ -46,8 +49,9 @@ pub use mounts::HostMount;
 pub use namespace::{NFTABLES_ALONE, free_namespace, has_nftables_only, is_hosts_network};
 pub use process::Process;
 pub use quotas::Quotas;
-pub use record::{Origin, Place, Record, restore, save};
+pub use record::{Origin, Place, Record};
 pub use sandbox::{Sandbox, check_name};
+pub use state_file::{restore, save};
 pub use status::{State, Status};
 pub use succession::{Orphan, Vault, remove_all};
 pub use surroundings::{NAME_FILES, name_files};
@@ -89,7 +93,8 @@ pub struct Engine {
     orphans: RwLock<Vec<[PathBuf; 2]>>,
     networks: Mutex<HashMap<u64, Weak<Network>>>,
     archives: Mutex<HashMap<PathBuf, Weak<Mutex<EventFile>>>>,
-    pins_held: Mutex<HashMap<u32, Arc<AtomicUsize>>>,
+    pins_held: Mutex<HashMap<u32, Weak<AtomicUsize>>>,
+    groups_32: groups::Support,
     is_retired: tokio::sync::watch::Sender<bool>,
 }
 
@@ -165,6 +170,7 @@ impl Engine {
             networks: Mutex::default(),
             archives: Mutex::default(),
             pins_held: Mutex::default(),
+            groups_32: Default::default(),
             is_retired: Default::default(),
         }))
     }

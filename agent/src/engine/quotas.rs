@@ -1,17 +1,19 @@
 //! What one user's sandboxes may take of an engine.
 
+use std::sync::{Arc, Weak};
+
 use agent_common::maps::SandboxId;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{Engine, Sandbox};
-use crate::datapath::PinQuota;
+use crate::datapath::{Capacity, PinQuota};
 use crate::policy::Sources;
 
 /// Sandboxes inside one sandbox, at any depth.
 const MOST_NESTED: usize = 16;
 /// What the maps have room for.
-const MOST_SANDBOXES: usize = 4096;
+const MOST_SANDBOXES: usize = Capacity::DAEMON.sandboxes as usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -37,7 +39,14 @@ impl Engine {
     }
 
     pub(super) fn pin_quota(&self, owner: u32) -> PinQuota {
-        let held = self.pins_held.lock().entry(owner).or_default().clone();
+        let mut counts = self.pins_held.lock();
+        let held = counts.get(&owner).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let held = Arc::default();
+            counts.retain(|_, count| count.strong_count() != 0);
+            counts.insert(owner, Arc::downgrade(&held));
+            held
+        });
+        drop(counts);
         PinQuota { held, most: self.quotas(owner).pins }
     }
 

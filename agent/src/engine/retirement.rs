@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
 
-use super::{Engine, Record, Sandbox, record};
+use super::{Engine, Record, Sandbox, state_file};
 
 /// New lookups queue for this long at most, while those under way are answered. It leaves time
 /// to ask upstream a second time.
@@ -53,7 +53,7 @@ impl Engine {
     }
 
     fn follow_successor(&self, sandbox: &Sandbox) -> Result<()> {
-        let Record { sources, .. } = record::restore(&sandbox.footprint.record())?;
+        let Record { sources, .. } = state_file::restore(&sandbox.footprint.record())?;
         if sources != *sandbox.sources() {
             let policy = self.compile(&sources, &sandbox.origin, sandbox.outer.as_deref())?;
             // The error would be that the pins cannot be written, and they are no longer ours.

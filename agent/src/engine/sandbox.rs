@@ -16,7 +16,7 @@ use super::doors::Listeners;
 use super::flows::Uses;
 use super::names::{HostFiles, Names};
 use super::tasks::Tasks;
-use super::{Engine, Footprint, Network, Origin, Record, host, record, surroundings};
+use super::{Engine, Footprint, Network, Origin, Record, host, state_file, surroundings};
 use crate::datapath::{DOCKER_RESOLVER, Guard, InheritedPin, Namespace, Surroundings};
 use crate::events::{EventFile, Log};
 use crate::policy::{Policy, Sources};
@@ -150,16 +150,7 @@ impl Sandbox {
             datapath.attach(cgroup.as_fd(), &pins)?;
             if let Origin::Attached(_) = origin {
                 datapath.attach_groups(cgroup.as_fd(), &pins)?;
-                // A kernel can have the module, and yet no way to attach to its hooks.
-                if host::has_bpf_lsm()
-                    && let Err(error) = datapath.attach_groups_32(cgroup.as_fd(), &pins)
-                {
-                    let error = anyhow::Error::from(error);
-                    tracing::warn!(
-                        sandbox = name,
-                        "32-bit calls can join multicast groups: {error:#}"
-                    );
-                }
+                engine.groups_32.attach(datapath, cgroup.as_fd(), &pins);
             } else {
                 datapath.attach_ports(cgroup.as_fd(), &pins)?;
             }
@@ -254,9 +245,9 @@ impl Sandbox {
                 sources,
                 unix_guarded: self.unix_guarded,
             };
-            record::save(&self.footprint.record(), &record)?;
+            state_file::save(&self.footprint.record(), &record)?;
         }
-        record::replace(
+        state_file::replace(
             &self.footprint.directory.join("policy.json"),
             self.owner,
             &serde_json::to_vec(sources)?,

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use super::doors::Listeners;
 use super::sandbox::Parts;
 use super::{
-    Cgroup, Engine, Footprint, Origin, Record, Sandbox, Settings, host, new_id, record, watch,
+    Cgroup, Engine, Footprint, Origin, Record, Sandbox, Settings, host, new_id, state_file, watch,
 };
 use crate::datapath::{Capacity, Datapath, Legacy};
 
@@ -64,7 +64,7 @@ impl Engine {
         let Some(datapath) = &self.datapath else { return Vec::new() };
         let mut legacy = datapath.legacy();
         let mut left: Vec<_> = (Footprint::recorded().into_iter())
-            .map(|footprint| (record::restore::<Record>(&footprint.record()), footprint))
+            .map(|footprint| (state_file::restore::<Record>(&footprint.record()), footprint))
             .collect();
         let mut orphans = Vec::new();
         while !left.is_empty() {
@@ -98,8 +98,10 @@ impl Engine {
         }
         legacy.clear(|id| self.sandbox(id).is_some());
         for sandbox in self.sandboxes() {
-            if sandbox.footprint.unsettled().exists() {
-                self.settle_again(&sandbox);
+            if sandbox.footprint.unsettled().exists()
+                && let Err(error) = self.settle_again(&sandbox)
+            {
+                tracing::error!(sandbox = sandbox.name, "{error:#}");
             }
         }
         orphans

@@ -1,10 +1,11 @@
 //! What a host says of names and of its own addresses, and changes in that.
 
+use std::collections::HashSet;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::Weak;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{fs, io};
 
@@ -12,6 +13,7 @@ use agent_common::Address;
 use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
+use tokio::task::block_in_place;
 
 use super::{Engine, Origin, Sandbox};
 
@@ -77,28 +79,36 @@ pub(super) async fn watch(engine: Weak<Engine>) {
     };
     // The first look may come after a change that a sandbox has missed.
     let mut seen = None;
+    let mut failing = HashSet::new();
     loop {
         tokio::time::sleep(TICK).await;
         let Some(engine) = engine.upgrade() else { return };
         let now = Some(look());
         let has_changed = std::mem::replace(&mut seen, now) != seen;
-        // Each new pod changes its node's addresses, and nothing that the others depend on.
-        let is_due = |sandbox: &Arc<Sandbox>| {
-            let is_pod =
-                matches!(&sandbox.origin, Origin::Attached(at) if at.network_file.is_some());
-            sandbox.is_stale.swap(false, Ordering::Relaxed) || (has_changed && !is_pod)
-        };
-        let sandboxes = engine.sandboxes();
-        for sandbox in sandboxes.iter().filter(|it| it.is_unsettled.load(Ordering::Relaxed)) {
-            tokio::task::block_in_place(|| engine.settle_again(sandbox));
-        }
-        for sandbox in sandboxes.into_iter().filter(is_due) {
-            if let Err(error) = tokio::task::block_in_place(|| engine.refresh(&sandbox)) {
-                tracing::warn!(
-                    sandbox = sandbox.name,
-                    "cannot take in a change on the host: {error:#}"
-                );
+        let failed_before = std::mem::take(&mut failing);
+        for sandbox in engine.sandboxes() {
+            if let Err(error) = catch_up(&engine, &sandbox, has_changed) {
+                if !failed_before.contains(&sandbox.id()) {
+                    tracing::error!(sandbox = sandbox.name, "{error:#}");
+                }
+                failing.insert(sandbox.id());
             }
         }
     }
+}
+
+/// What fails is due again at the next look.
+fn catch_up(engine: &Engine, sandbox: &Sandbox, has_changed: bool) -> Result<()> {
+    let mut outcome = Ok(());
+    if sandbox.is_unsettled.load(Ordering::Relaxed) {
+        outcome = block_in_place(|| engine.settle_again(sandbox));
+    }
+    // Each new pod changes its node's addresses, and nothing that the others depend on.
+    let is_pod = matches!(&sandbox.origin, Origin::Attached(at) if at.network_file.is_some());
+    if sandbox.is_stale.swap(false, Ordering::Relaxed) || (has_changed && !is_pod) {
+        let refreshed = block_in_place(|| engine.refresh(sandbox));
+        sandbox.is_stale.fetch_or(refreshed.is_err(), Ordering::Relaxed);
+        outcome = outcome.and(refreshed.context("cannot take in a change on the host"));
+    }
+    outcome
 }

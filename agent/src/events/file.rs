@@ -20,6 +20,8 @@ pub struct EventFile {
     owner: u32,
     file: File,
     length: u64,
+    /// It lies among other logs, where people move and delete files.
+    is_kept: bool,
     /// The size at which it becomes the previous file, replacing the one before.
     pub longest: u64,
 }
@@ -30,10 +32,25 @@ impl EventFile {
         let file = create(path, owner)?;
         let length = whole_lines(&file)?;
         file.set_len(length)?;
-        Ok(Self { path: path.to_owned(), owner, file, length, longest: MAX_FILE })
+        Ok(Self { path: path.to_owned(), owner, file, length, is_kept: false, longest: MAX_FILE })
+    }
+
+    /// The same for a log that outlasts its sandboxes. It starts afresh if someone takes it away.
+    pub fn open_kept(path: &Path, owner: u32) -> io::Result<Self> {
+        path.parent().map(fs::create_dir_all).transpose()?;
+        Ok(Self { is_kept: true, ..Self::open(path, owner)? })
+    }
+
+    fn is_as_we_left_it(&self) -> bool {
+        let state = |file: fs::Metadata| (file.dev(), file.ino(), file.len());
+        let (there, ours) = (fs::metadata(&self.path).map(state), self.file.metadata().map(state));
+        there.is_ok_and(|there| there.2 == self.length && ours.is_ok_and(|ours| ours == there))
     }
 
     pub(super) fn append(&mut self, event: &Event) -> io::Result<()> {
+        if self.is_kept && !self.is_as_we_left_it() {
+            *self = Self::open_kept(&self.path, self.owner)?;
+        }
         if self.length >= self.longest {
             self.rotate()?;
         }
@@ -49,14 +66,30 @@ impl EventFile {
 
     /// Swaps in an empty file, so that the path never goes missing.
     fn rotate(&mut self) -> io::Result<()> {
-        let (previous, next) = (previous(&self.path), self.path.with_extension("next"));
+        let (mut previous, next) = (previous(&self.path), self.path.with_extension("next"));
+        if self.is_kept && is_anothers(&previous) {
+            let stem = self.path.file_stem().unwrap_or_default().display();
+            previous.set_file_name(format!("{stem}~1.jsonl"));
+        }
         let file = create(&next, self.owner)?;
-        fs::remove_file(&previous).ok();
-        fs::hard_link(&self.path, &previous)?;
+        if self.path.exists() {
+            fs::remove_file(&previous).ok();
+            fs::hard_link(&self.path, &previous)?;
+        }
         fs::rename(&next, &self.path)?;
         (self.file, self.length) = (file, 0);
         Ok(())
     }
+}
+
+/// `attached-web.1.jsonl` is the previous log of `web`, unless an attachment is named `web.1`.
+/// A previous log is never empty.
+fn is_anothers(previous: &Path) -> bool {
+    let Ok((_, end)) = File::open(previous).and_then(|file| end_of(&file)) else { return false };
+    let mut lines = end.rsplit(|&byte| byte == b'\n');
+    let last = lines.find_map(|line| serde_json::from_slice::<Event>(line).ok());
+    let name = previous.file_stem().and_then(|stem| Some(stem.to_str()?.split_once('-')?.1));
+    end.is_empty() || last.is_some_and(|event| Some(&*event.sandbox) == name)
 }
 
 fn create(path: &Path, owner: u32) -> io::Result<File> {
@@ -87,12 +120,17 @@ pub fn let_read(file: &File, user: u32) -> io::Result<()> {
     )?)
 }
 
-/// The length of a file without the half line that a crash may have left.
-fn whole_lines(file: &File) -> io::Result<u64> {
+/// The last lines of a file, and where they start.
+fn end_of(file: &File) -> io::Result<(u64, Vec<u8>)> {
     let length = file.metadata()?.len();
     let mut end = vec![0; length.min(64 << 10) as usize];
     let start = length - end.len() as u64;
-    file.read_exact_at(&mut end, start)?;
+    file.read_exact_at(&mut end, start).map(|()| (start, end))
+}
+
+/// The length of a file without the half line that a crash may have left.
+fn whole_lines(file: &File) -> io::Result<u64> {
+    let (start, end) = end_of(file)?;
     Ok(start + end.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last as u64 + 1))
 }
 
@@ -174,6 +212,17 @@ mod tests {
         assert_eq!(counts(&mut early), [1, 2, 3]);
         assert_eq!(counts(&mut Tail::open(&path).unwrap()), [2, 3]);
         assert_eq!(fs::read_dir(&dir).unwrap().count(), 2);
+    }
+
+    #[test]
+    fn a_file_that_was_deleted_is_back_after_its_next_rotation() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("events.jsonl");
+        let mut file = open(&path);
+        fs::remove_file(&path).unwrap();
+        file.length = MAX_FILE;
+        file.append(&Event::allowed(None).count(1)).unwrap();
+        assert_eq!(counts(&mut Tail::open(&path).unwrap()), [1]);
     }
 
     #[test]

@@ -72,6 +72,10 @@ impl Server {
                 return Ruling::Unanswered(format!(
                     "{MOST_PENDING} questions are open, which is the limit."
                 ));
+            } else if !state.make_room() {
+                return Ruling::Unanswered(format!(
+                    "{MOST_RULINGS} questions have been refused, which is the limit."
+                ));
             } else {
                 state.last_number += 1;
                 let (number, (ruling, receiver)) = (state.last_number, watch::channel(None));
@@ -179,6 +183,15 @@ impl Desk {
 }
 
 impl State {
+    /// Whether one more ruling can be remembered. A refusal is never forgotten, or the question
+    /// could be put until it is allowed.
+    fn make_room(&mut self) -> bool {
+        if self.rulings.len() >= MOST_RULINGS {
+            self.rulings.retain(|_, ruling| matches!(ruling, Ruling::Deny(_)));
+        }
+        self.rulings.len() < MOST_RULINGS
+    }
+
     /// Returns whether there was such a question.
     fn settle(&mut self, is_it: impl Fn(&Pending) -> bool, ruling: &Ruling) -> bool {
         let Some(index) = self.pending.iter().position(is_it) else { return false };
@@ -189,10 +202,34 @@ impl State {
             Ruling::Unanswered(_) => false,
             _ => matches!(question.topic, Topic::Tool { .. }),
         };
-        if is_kept && self.rulings.len() < MOST_RULINGS {
+        if is_kept {
             self.rulings.insert(self.hasher.hash_one(&question.topic), ruling.clone());
         }
         waiters.send_replace(Some(ruling.clone()));
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn approvals_make_way_for_refusals_and_refusals_for_nothing() {
+        let (mut state, refusal) = (State::default(), Ruling::Deny(String::new()));
+        let topic = Topic::Network { rule: "a.example".to_owned() };
+        let key = state.hasher.hash_one(&topic);
+        let (question, ruling) =
+            (Question::new("box", topic, String::new()), watch::channel(None).0);
+        state.pending.push(Pending { number: 1, question, is_with_person: true, ruling });
+        let keys = 0..MOST_RULINGS as u64;
+        state.rulings.extend(keys.clone().map(|key| (key, Ruling::Allow(String::new()))));
+
+        state.settle(|_| true, &refusal);
+
+        assert!(state.make_room());
+        assert_eq!(Vec::from_iter(state.rulings.keys()), [&key]);
+        state.rulings.extend(keys.map(|key| (key, refusal.clone())));
+        assert!(!state.make_room() && state.rulings.contains_key(&key));
     }
 }

@@ -2,12 +2,19 @@
 
 mod access;
 mod attach;
+mod changes;
 mod load;
+mod logs;
 mod reload;
 mod restart;
 mod targets;
 
 use lab::{Errno, Hello, Lab, OK, OTHER, Probe, Socket};
+
+/// A table of the daemon's configuration.
+fn declare(kind: &str, target: &str, policy: &str) -> String {
+    format!("[[attach]]\n{kind} = \"{target}\"\npolicy = \"{policy}.toml\"\n")
+}
 
 /// Looks the name up, and opens a TLS stream to an echo server on [`OK`].
 #[track_caller]

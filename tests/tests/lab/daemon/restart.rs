@@ -1,5 +1,7 @@
 //! A daemon that dies, and the one that takes over.
 
+use std::io::Write;
+use std::os::unix::net::UnixListener;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use lab::{
@@ -233,4 +235,34 @@ fn a_host_policy_that_comes_with_a_restart_ends_audit_mode() {
     let wire = lab.wire();
     assert_eq!(sandbox.connect(OTHER.both(443)[0]).err(), Some(Errno::REFUSED));
     assert_eq!(wire.count_to(OTHER), 0);
+}
+
+#[test]
+fn a_command_whose_daemon_dies_does_not_report_success() {
+    let lab = Lab::new();
+    let listener = lab.client.enter(|| UnixListener::bind("/run/dying.sock")).unwrap();
+    let detach = lab.egresswall("detach service").env("EGRESSWALL_SOCKET", "/run/dying.sock");
+    let detach = detach.spawn();
+
+    // It answers the greeting, and dies with that unread.
+    let (mut stream, _) = listener.accept().unwrap();
+    rustix::net::recv(&stream, &mut [0], rustix::net::RecvFlags::PEEK).unwrap();
+    stream.shutdown(std::net::Shutdown::Read).unwrap();
+    stream.write_all(b"{\"done\":[]}\n").unwrap();
+    drop(stream);
+
+    assert_eq!(detach.wait().stderr_has("cannot talk to the engine").code, 1);
+}
+
+#[test]
+fn a_reader_that_has_had_enough_does_not_change_the_exit_status() {
+    let lab = Lab::new();
+    lab.sh("mkdir /srv/log && mount -t tmpfs -o ro none /srv/log").succeeds();
+    let daemon = lab.daemon("");
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+
+    let status = daemon.root("status").into_std().stdout(writer).output().unwrap();
+
+    assert_eq!((status.status.code(), &status.stderr[..]), (Some(1), &b""[..]));
 }

@@ -4,11 +4,7 @@ use std::os::unix::net::UnixDatagram;
 
 use lab::{BIN, Lab, OK, OTHER, Signal, wait_until};
 
-use super::{cannot_reach_other, cannot_use, stream};
-
-fn declare(kind: &str, target: &str, policy: &str) -> String {
-    format!("[[attach]]\n{kind} = \"{target}\"\npolicy = \"{policy}.toml\"\n")
-}
+use super::{cannot_reach_other, cannot_use, declare, stream};
 
 fn stand_in(lab: &Lab, program: &str, script: &str) {
     lab.write(format!("{BIN}/{program}"), format!("#!/bin/sh\n{script}\n"));
@@ -88,6 +84,24 @@ fn a_unit_must_forbid_32_bit_calls_where_the_kernel_cannot() {
     attach("SystemCallArchitectures=native").succeeds();
 }
 
+/// A kernel may list the security module, and yet refuse our program.
+#[test]
+fn a_unit_may_keep_32_bit_calls_only_where_our_program_is_attached() {
+    let lab = Lab::new();
+    let daemon = lab.daemon("");
+    ["first", "second"].iter().for_each(|name| daemon.attach(name, &[]));
+    let is_attached = lab.sh("ls /sys/fs/bpf/*/any_setsockopt").output().code == 0;
+    let unit = "Id=agent.service LoadState=loaded Slice=system.slice User=dev NoNewPrivileges=yes";
+    stand_in(&lab, "systemctl", &format!("printf '%s\\n' {unit}"));
+
+    let attach = daemon.root("attach --policy /etc/egresswall/first.toml --unit agent.service");
+
+    let attach = attach.output();
+    assert_eq!(attach.code == 0, is_attached, "{attach}");
+    assert_eq!(attach.stderr.contains("SystemCallArchitectures=native"), !is_attached);
+    assert!(lab.read(lab::DAEMON_LOG).matches("32-bit").count() <= 1);
+}
+
 #[test]
 fn a_stop_with_nothing_running_keeps_the_last_good_configuration() {
     let lab = Lab::new();
@@ -98,8 +112,9 @@ fn a_stop_with_nothing_running_keeps_the_last_good_configuration() {
 
     daemon.start();
 
+    daemon.root("status").exits(1).stdout_has("the last good one is in force");
     let probe = lab.workload_probe("service");
-    wait_until("it is guarded", || daemon.sandboxes()[0]["events"].is_string());
+    wait_until("it is guarded", || daemon.sandboxes()[1]["events"].is_string());
     cannot_reach_other(&lab, &probe);
 }
 
