@@ -196,7 +196,7 @@ spec:
       hostPID: true
       containers:
         - name: egresswall
-          image: "egresswall:0.3.0"
+          image: "egresswall:0.4.0"
           args:
             - kubernetes
             - node
@@ -276,7 +276,7 @@ spec:
       tolerations: [{ key: egresswall.dev/not-ready, operator: Exists }]
       containers:
         - name: egresswall
-          image: "egresswall:0.3.0"
+          image: "egresswall:0.4.0"
           args:
             - kubernetes
             - controller

@@ -56,7 +56,8 @@ mod tests {
             note_carried(BULK);
             assert_eq!(after_a_sleep(), libc::SCHED_BATCH);
             assert_eq!(std::thread::spawn(after_a_sleep).join().unwrap(), libc::SCHED_OTHER);
-            assert_eq!((1..SLEEPS).map(|_| after_a_sleep()).last(), Some(libc::SCHED_OTHER));
+            (2..SLEEPS).for_each(|_| before_sleep());
+            assert_eq!(after_a_sleep(), libc::SCHED_OTHER);
         };
         std::thread::spawn(test).join().unwrap();
     }

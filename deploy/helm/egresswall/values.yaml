@@ -1,5 +1,5 @@
 # `cargo xtask image` builds it. Push it to a registry that the nodes can reach.
-image: egresswall:0.3.0
+image: egresswall:0.4.0
 imagePullSecrets: []
 
 # For the controller and the uninstall job. Add kubernetes.io/arch if the image lacks a node's.

@@ -91,12 +91,24 @@ fn a_service_that_shares_its_port_gets_no_broadcast_and_is_not_hidden() {
 
     assert_eq!(decoy.send_to("secret", everyone, 0), Err(Errno::NOT_PERMITTED));
 
-    let (sender, here) = (workload.udp(Family::V4), Family::V4.loopback());
-    sender.bind((here, 0).into()).and_then(|()| decoy.connect(sender.address())).unwrap();
-    assert_eq!(sender.send_to("secret", (here, 5353).into(), 0), Err(Errno::NOT_PERMITTED));
-
     service.send_to("control", everyone, 0).unwrap();
     service.expect("control").unwrap();
+
+    for family in FAMILIES {
+        let here = SocketAddr::new(family.loopback(), 5354);
+        let [service, decoy] = [&outside, &workload].map(|probe| {
+            let socket = probe.udp(family);
+            socket.set(libc::SOL_SOCKET, libc::SO_REUSEADDR, 1).unwrap();
+            socket.bind(here).map(|()| socket).unwrap()
+        });
+        let sender = workload.udp(family);
+        sender.bind((here.ip(), 0).into()).and_then(|()| decoy.connect(sender.address())).unwrap();
+
+        assert_eq!(sender.send_to("secret", here, 0), Err(Errno::NOT_PERMITTED));
+
+        outside.udp(family).send_to("control", here, 0).unwrap();
+        service.expect("control").unwrap();
+    }
 }
 
 #[test]

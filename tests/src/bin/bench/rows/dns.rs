@@ -72,7 +72,7 @@ pub fn row() {
             rate(&sandbox, &upstream, CACHED_PASSES)
         })
         .beside("dnsmasq", Target::AtLeast(1.2), || rate(&outside, DNSMASQ, CACHED_PASSES))
-        .run(21);
+        .run(61);
     }
 }
 

@@ -33,7 +33,7 @@ pub fn row() {
         names.renew(2000);
         dns::batched(it, &dns::upstream(), 1)
     })
-    .run(7);
+    .run(21);
     Comparison::across("Cached lookups by a wildcard", "a second", &sandboxes, flat, |it| {
         dns::batched(it, &dns::upstream(), 5)
     })
