@@ -1,4 +1,4 @@
-//! Holds an agent's file tools to `deny_read`.
+//! Holds an agent's file tools to `deny_read`, and keeps them from credentials.
 
 use std::cell::{Cell, OnceCell};
 use std::collections::BTreeSet;
@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use percent_encoding::percent_decode_str;
 
+use super::credentials::Credentials;
 use crate::events::{Event, untrusted};
 use crate::policy::{Mode, Reason};
 
@@ -21,9 +22,14 @@ const LONGEST_PATH: usize = 2 * 4096;
 const MOST_GLOBS: usize = 1000;
 /// The directories that a script may be in, past which it could be anywhere.
 const MOST_PLACES: usize = 16;
+const GLOB: [char; 3] = ['*', '?', '['];
+
+const DENIED: &str = "The policy's deny_read hides";
+const CREDENTIAL: &str = "Credentials are hidden unless allow_read names them:";
 
 pub struct Hidden<'a> {
     patterns: &'a [String],
+    pub credentials: Option<Credentials<'a>>,
     cwd: &'a Path,
     /// The patterns, and those that start with a link as they read from its target.
     resolved: OnceCell<Vec<String>>,
@@ -54,13 +60,20 @@ impl Narrowing {
 
 impl<'a> Hidden<'a> {
     pub fn new(patterns: &'a [String], cwd: &'a Path) -> Self {
-        Self { patterns, cwd, resolved: OnceCell::new(), set: OnceCell::new(), looks: Cell::new(0) }
+        Self {
+            patterns,
+            credentials: None,
+            cwd,
+            resolved: OnceCell::new(),
+            set: OnceCell::new(),
+            looks: Cell::new(0),
+        }
     }
 
     pub fn judge(&self, paths: &[&str]) -> Result<Option<Event>> {
         for path in paths.iter().flat_map(|path| spellings(path)).map(|path| self.absolute(&path)) {
-            if self.covers(&path)? {
-                return Ok(Some(refusal(&path, "")));
+            if let Some(refusal) = self.refuse(&path)? {
+                return Ok(Some(refusal));
             }
         }
         Ok(None)
@@ -68,17 +81,21 @@ impl<'a> Hidden<'a> {
 
     /// Whether a script's words could name a hidden file, as they stand or once the shell expands them.
     pub fn might_cover(&self, commands: &[Vec<String>]) -> Result<bool> {
-        if self.patterns.is_empty() {
+        if self.is_empty() {
             return Ok(false);
         }
         let (mut places, mut seen) = (BTreeSet::from([self.cwd.to_owned()]), BTreeSet::new());
         for words in commands {
-            if words.iter().any(|word| word.contains(['*', '?', '['])) {
-                return Ok(true);
+            for word in words.iter().filter(|word| word.contains(GLOB)) {
+                if !self.patterns.is_empty()
+                    || places.iter().any(|place| self.may_match_credential(place, word))
+                {
+                    return Ok(true);
+                }
             }
             for word in words.iter().flat_map(|word| paths_in(word)) {
                 for path in places.iter().map(|place| absolute(place, word)) {
-                    if seen.insert(path.clone()) && self.covers(&path)? {
+                    if seen.insert(path.clone()) && self.refuse(&path)?.is_some() {
                         return Ok(true);
                     }
                 }
@@ -104,7 +121,7 @@ impl<'a> Hidden<'a> {
         Narrowing { wanted, left_out }: &Narrowing,
         sandboxed: bool,
     ) -> Result<Option<Event>> {
-        if self.patterns.is_empty() {
+        if self.is_empty() {
             return Ok(None);
         }
         let roots = if roots.is_empty() { &["."] } else { roots };
@@ -113,12 +130,16 @@ impl<'a> Hidden<'a> {
         for root in roots.iter().flat_map(|root| spellings(root)).map(|root| self.absolute(&root)) {
             let named: Vec<_> = wanted.iter().map(|glob| root.join(glob)).collect();
             for path in [&root].into_iter().chain(&named) {
-                if self.covers(path)? {
-                    return Ok(Some(refusal(path, "")));
+                if let Some(refusal) = self.refuse(path)? {
+                    return Ok(Some(refusal));
                 }
             }
             // A sandbox has covered the files already.
-            if sandboxed {
+            let Some(real) = root.canonicalize().ok().filter(|_| !sandboxed) else { continue };
+            let credential = |wanted: &dyn Fn(&Path) -> bool| {
+                self.credentials.as_ref()?.find_below(&real, wanted)
+            };
+            if self.patterns.is_empty() && credential(&|_| true).is_none() {
                 continue;
             }
             let filter = |globs: &[String], any_case| {
@@ -132,15 +153,55 @@ impl<'a> Hidden<'a> {
             // Gemini CLI ignores letter case.
             let (only, not) = (filter(wanted, true)?, filter(left_out, false)?);
             let searched = |path: &Path| {
-                let path = path.strip_prefix(&root).unwrap_or(path);
+                let path = path.strip_prefix(&real).unwrap_or(path);
                 (only.is_empty() || only.is_match(path)) && !not.is_match(path)
             };
-            if let Some(path) = self.find_below(&root, searched)? {
-                let advice = " This search would read it. A narrower path or glob leaves it out.";
-                return Ok(Some(refusal(&path, advice)));
+            let advice = " This search would read it. A narrower path or glob leaves it out.";
+            if let Some(path) = self.find_below(&real, searched)? {
+                return Ok(Some(refusal(DENIED, &path, advice)));
+            }
+            if let Some(path) = credential(&searched) {
+                return Ok(Some(refusal(CREDENTIAL, &path, advice)));
             }
         }
         Ok(None)
+    }
+
+    fn is_empty(&self) -> bool {
+        self.patterns.is_empty() && self.credentials.is_none()
+    }
+
+    fn refuse(&self, path: &Path) -> Result<Option<Event>> {
+        if self.covers(path)? {
+            return Ok(Some(refusal(DENIED, path, "")));
+        }
+        Ok(self.is_credential(path).then(|| refusal(CREDENTIAL, path, "")))
+    }
+
+    fn is_credential(&self, path: &Path) -> bool {
+        self.credentials.as_ref().is_some_and(|credentials| {
+            let tidy = tidy(path);
+            let mut files = [path].into_iter().chain((tidy != path).then_some(&*tidy));
+            files.any(|file| real(file).is_some_and(|real| credentials.hold(&[&tidy, &real])))
+        })
+    }
+
+    /// False only for a glob over the names in one directory, of which none is or leads to one.
+    fn may_match_credential(&self, place: &Path, word: &str) -> bool {
+        let (directory, names) = word.split_at(word.rfind('/').map_or(0, |slash| slash + 1));
+        if directory.contains(GLOB) || names.contains("**") {
+            return true;
+        }
+        let Some((credentials, directory)) =
+            self.credentials.as_ref().zip(real(&absolute(place, directory)))
+        else {
+            return false;
+        };
+        let mut entries = fs::read_dir(directory).into_iter().flatten().flatten();
+        entries.any(|entry| match entry.file_type() {
+            Ok(kind) if !kind.is_symlink() => credentials.hold(&[&entry.path()]),
+            _ => self.is_credential(&entry.path()),
+        })
     }
 
     fn absolute(&self, path: &str) -> PathBuf {
@@ -195,15 +256,13 @@ impl<'a> Hidden<'a> {
         })
     }
 
+    /// `root` is a real path.
     fn find_below(&self, root: &Path, searched: impl Fn(&Path) -> bool) -> Result<Option<PathBuf>> {
-        let Ok(real) = root.canonicalize() else {
-            return Ok(None);
-        };
         let may_hold = |directory: &Path| {
             let mut bases = self.resolved().iter().map(|pattern| Path::new(split(pattern).0));
             bases.any(|base| base.starts_with(directory) || directory.starts_with(base))
         };
-        let (mut open, mut seen) = (vec![(real.clone(), false)], 0);
+        let (mut open, mut seen) = (vec![(root.to_owned(), false)], 0);
         while let Some((directory, is_hidden)) = open.pop() {
             for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
                 seen += 1;
@@ -214,7 +273,7 @@ impl<'a> Hidden<'a> {
                     if is_hidden || may_hold(&path) {
                         open.push((path, is_hidden));
                     }
-                } else if is_hidden && searched(&root.join(path.strip_prefix(&real)?)) {
+                } else if is_hidden && searched(&path) {
                     return Ok(Some(path));
                 }
             }
@@ -256,7 +315,7 @@ fn split(pattern: &str) -> (&str, &str) {
     pattern.split_at(glob.map_or(pattern.len(), |at| pattern[..at].rfind('/').unwrap_or(0)))
 }
 
-fn set(patterns: impl Iterator<Item = String>, any_case: bool) -> Result<GlobSet> {
+pub(super) fn set(patterns: impl Iterator<Item = String>, any_case: bool) -> Result<GlobSet> {
     let mut set = GlobSetBuilder::new();
     for pattern in patterns {
         set.add(
@@ -281,9 +340,9 @@ fn tidy(path: &Path) -> PathBuf {
     tidy
 }
 
-fn refusal(path: &Path, advice: &str) -> Event {
+fn refusal(cause: &str, path: &Path, advice: &str) -> Event {
     let path = untrusted(tidy(path).as_os_str().as_encoded_bytes());
-    let message = format!("The policy's deny_read hides {path}.{advice}");
+    let message = format!("{cause} {path}.{advice}");
     let event = Event::refused(Mode::Enforce, Reason::DeniedByRule.into()).message(message);
     Event { path: Some(path), ..event }
 }

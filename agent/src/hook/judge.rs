@@ -4,6 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use super::call::Call;
+use super::credentials::Credentials;
 use super::files::{Hidden, Narrowing};
 use super::{commands, urls};
 use crate::events::{Event, Verdict, printable};
@@ -70,7 +71,9 @@ pub fn extent(call: &Call) -> Extent {
 
 /// The decision, or none if no rule speaks of the call. An error means that it cannot be judged.
 pub fn judge(call: &Call, policy: &Policy, sandboxed: bool) -> Result<Option<Event>> {
-    let hidden = Hidden::new(&policy.filesystem.deny_read, &call.cwd);
+    let mut hidden = Hidden::new(&policy.filesystem.deny_read, &call.cwd);
+    // A sandbox has covered them already, and knows which of them its presets open.
+    hidden.credentials = (!sandboxed).then(|| Credentials::but_for(&policy.filesystem.allow_read));
     let paths = call.strings(PATH_KEYS);
     match Tool::of(call) {
         Tool::Shell => {

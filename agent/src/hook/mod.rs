@@ -6,6 +6,7 @@ mod appeal;
 mod briefing;
 mod call;
 mod commands;
+mod credentials;
 mod files;
 #[cfg(any(test, feature = "fuzz"))]
 pub(crate) mod fuzz;

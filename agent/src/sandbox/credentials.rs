@@ -1,4 +1,4 @@
-//! Well-known stores of credentials, which are hidden unless the policy opens them.
+//! Well-known stores of credentials and of conversations with agents, which are hidden unless the policy opens them.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -9,10 +9,10 @@ use super::deny::Covered;
 use super::layout::Layout;
 use super::logins::{self, FILTERED, Filter, without_logins};
 use super::paths::{End, Resolved, children, read_small, resolve};
-use super::plan::Places;
+use super::plan::{Places, in_homes};
 use super::view::Cover;
 use super::walk::walk;
-use crate::policy::directory_in;
+use crate::policy::{State, directory_in};
 
 const IN_HOME: &[&str] = &[
     ".aws",
@@ -68,6 +68,40 @@ const IN_HOME: &[&str] = &[
     "snap/firefox",
 ];
 
+/// Where each agent keeps what was said, pasted and read. Any of its SQLite files counts too.
+const CONVERSATIONS: [(&str, &[&str]); 4] = [
+    (
+        ".claude",
+        &[
+            "debug",
+            "file-history",
+            "history.jsonl",
+            "image-cache",
+            "paste-cache",
+            "plans",
+            "projects",
+            "session-env",
+            "shell-snapshots",
+            "tasks",
+            "todos",
+        ],
+    ),
+    (
+        ".codex",
+        &[
+            "archived_sessions",
+            "history.jsonl",
+            "log",
+            "memories",
+            "session_index.jsonl",
+            "sessions",
+            "shell_snapshots",
+        ],
+    ),
+    (".copilot", &["command-history-state", "logs", "session-state", "session-store.db"]),
+    (".gemini", &["history", "tmp"]),
+];
+
 /// Their readers give up on a file that they cannot open, so these look empty instead.
 const EMPTIED: [(&str, &str); 7] = [
     (".config/containers/auth.json", "{}"),
@@ -93,19 +127,25 @@ const MOVED_BY: &[&str] = &[
 const OF_ROOT: [&str; 5] =
     ["/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssl/private"];
 
-/// `readable` and `writable` are the real paths that the policy opens.
-pub fn hide(
-    layout: &mut Layout,
-    places: &Places,
-    readable: &[PathBuf],
-    writable: &[PathBuf],
-) -> Vec<Covered> {
-    let mut stores: Vec<_> = IN_HOME.iter().flat_map(|name| places.in_homes(name)).collect();
+/// Whether a file of this name in an agent's directory is its login.
+pub fn is_login(name: &str) -> bool {
+    IN_HOME.iter().any(|store| Path::new(store).ends_with(name))
+}
+
+/// Where this process's user may have credentials.
+pub fn own_credentials() -> impl Iterator<Item = PathBuf> {
+    let homes = Vec::from_iter(directory_in("HOME"));
+    stores(&homes, rustix::process::geteuid().is_root()).into_iter().map(|(path, _)| path)
+}
+
+/// Each with what a sandbox shows in its place.
+fn stores(homes: &[PathBuf], is_root: bool) -> Vec<(PathBuf, Cover)> {
+    let mut stores: Vec<_> = IN_HOME.iter().flat_map(|name| in_homes(homes, name)).collect();
     for list in MOVED_BY.iter().filter_map(env::var_os) {
         stores.extend(env::split_paths(&list).filter(|path| path.is_absolute()));
     }
-    let mut key_directories = places.in_homes(".ssh");
-    if places.is_root {
+    let mut key_directories = in_homes(homes, ".ssh");
+    if is_root {
         stores.extend(OF_ROOT.map(PathBuf::from));
         key_directories.push("/etc/ssh".into());
     }
@@ -113,11 +153,11 @@ pub fn hide(
     let mut stores: Vec<_> = stores.into_iter().map(|path| (path, Cover::Hidden)).collect();
     for (name, text) in EMPTIED {
         stores
-            .extend(places.in_homes(name).into_iter().map(|path| (path, Cover::Text(text.into()))));
+            .extend(in_homes(homes, name).into_iter().map(|path| (path, Cover::Text(text.into()))));
     }
     stores.extend(directory_in("NETRC").map(|path| (path, Cover::Text(Vec::new()))));
     let usual = FILTERED.iter().flat_map(|&(name, filter)| {
-        places.in_homes(name).into_iter().map(move |path| (path, filter))
+        in_homes(homes, name).into_iter().map(move |path| (path, filter))
     });
     let moved =
         ["NPM_CONFIG_USERCONFIG", "npm_config_userconfig"].into_iter().filter_map(directory_in);
@@ -126,9 +166,41 @@ pub fn hide(
         let kept = without_logins(&String::from_utf8_lossy(&text), filter);
         stores.extend(kept.map(|kept| (path, Cover::Text(kept.into()))));
     }
+    stores
+}
 
+/// Those of the agents whose preset is not in use.
+fn conversations(places: &Places, states: &[State]) -> Vec<PathBuf> {
+    let is_database = |path: &PathBuf| {
+        let extension = path.extension().unwrap_or_default().to_string_lossy();
+        matches!(extension.split('-').next(), Some("sqlite" | "db"))
+    };
+    let mut paths = Vec::new();
+    for (agent, names) in CONVERSATIONS {
+        for directory in places.in_homes(&format!("{agent}/")) {
+            if states.iter().all(|state| state.path != directory) {
+                paths.extend(names.iter().map(|name| directory.join(name)));
+                paths.extend(children(&directory).filter(is_database));
+            }
+        }
+    }
+    paths
+}
+
+/// `readable` and `writable` are the real paths that the policy opens.
+pub fn hide(
+    layout: &mut Layout,
+    places: &Places,
+    states: &[State],
+    readable: &[PathBuf],
+    writable: &[PathBuf],
+) -> Vec<Covered> {
+    let logins = stores(&places.homes, places.is_root).into_iter();
+    let mut stores = Vec::from_iter(logins.map(|(path, cover)| (path, cover, 1)));
+    // These hold thousands of files, which are not searched for hard links at each start.
+    stores.extend(conversations(places, states).into_iter().map(|path| (path, Cover::Hidden, 0)));
     let mut covered = Vec::new();
-    while let Some((path, cover)) = stores.pop() {
+    while let Some((path, cover, depth)) = stores.pop() {
         let Resolved { real, end, .. } = resolve(&path);
         // One that the command makes is its own.
         if end == End::Missing && layout.is_writable(&real) {
@@ -148,13 +220,13 @@ pub fn hide(
             continue;
         }
         if readable.iter().chain(writable).any(|open| open.starts_with(&real)) {
-            stores.extend(children(&real).map(|child| (child, Cover::Hidden)));
+            stores.extend(children(&real).map(|child| (child, Cover::Hidden, depth)));
         } else {
             let cover = if real.is_dir() { Cover::Hidden } else { cover };
             covered.extend(layout.cover(&path, cover.clone(), None).map(|path| Covered {
                 path,
                 cover,
-                depth: 1,
+                depth,
             }));
         }
     }

@@ -22,6 +22,8 @@ pub struct Layout {
     pub absent: BTreeSet<PathBuf>,
     /// What the person should know at the end, if the command fails.
     pub hints: Vec<String>,
+    /// Where files that were changed in a private copy went, to make way for newer real ones.
+    pub displaced: Vec<PathBuf>,
     pub mirrors: Vec<PathBuf>,
     pins: BTreeSet<PathBuf>,
 }

@@ -42,6 +42,7 @@ mod walk;
 mod watch;
 
 pub use command::{CANNOT_RUN, NOT_FOUND};
+pub use credentials::own_credentials;
 pub use doors::{Door, doors, needs_unix_guard};
 pub use identity::Identity;
 pub use launch::{Guarded, Held, fork};

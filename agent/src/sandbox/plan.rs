@@ -12,7 +12,7 @@ use super::identity::Identity;
 use super::layout::Layout;
 use super::paths::resolve;
 use super::review::{self, Baseline};
-use super::view::View;
+use super::view::{Cover, View};
 use super::{comforts, credentials, deny, grants, mirror, nested, protected, state};
 use crate::policy::{FILE_NAME, Policy, directory_in};
 
@@ -59,9 +59,11 @@ impl Plan {
 
         let fixed = [&policy.files[..], &protect].concat();
         let (mut covered, found) = protected::cover(&mut layout, &places, &writable, &fixed)?;
-        covered.extend(credentials::hide(&mut layout, &places, &readable, &writable));
+        covered.extend(credentials::hide(&mut layout, &places, &files.state, &readable, &writable));
         let denied = deny::apply(&mut layout, files)?;
         let denied_paths = denied.iter().map(|denied| denied.path.clone()).collect();
+        let hidden = denied.iter().filter(|denied| denied.cover == Cover::Hidden);
+        let hidden = hidden.map(|denied| denied.path.clone()).collect();
         covered.extend(denied);
         state::hide_store(&mut layout, &places)?;
         deny::other_names(&mut layout, &places, covered)?;
@@ -79,7 +81,10 @@ impl Plan {
             found,
             absent: std::mem::take(&mut layout.absent),
             deny_write: files.deny_write.clone(),
+            deny_read: files.deny_read.clone(),
+            hidden,
             lacking,
+            displaced: std::mem::take(&mut layout.displaced),
             named: writable,
             hints: std::mem::take(&mut layout.hints),
         };
@@ -178,29 +183,32 @@ impl Places {
         path == Path::new("/") || self.real_homes.iter().any(|home| home.starts_with(path))
     }
 
-    /// Each place where a tool may look for this file of the home directory.
     pub fn in_homes(&self, name: &str) -> Vec<PathBuf> {
-        const MOVED: [(&str, &str); 13] = [
-            (".config/gh/", "GH_CONFIG_DIR"),
-            (".cache/huggingface/", "HF_HOME"),
-            (".docker/", "DOCKER_CONFIG"),
-            (".copilot/", "COPILOT_HOME"),
-            (".config/", "XDG_CONFIG_HOME"),
-            (".cache/", "XDG_CACHE_HOME"),
-            (".local/share/", "XDG_DATA_HOME"),
-            (".cargo/", "CARGO_HOME"),
-            (".claude/", "CLAUDE_CONFIG_DIR"),
-            (".codex/", "CODEX_HOME"),
-            (".bundle/", "BUNDLE_USER_HOME"),
-            (".gradle/", "GRADLE_USER_HOME"),
-            (".gnupg/", "GNUPGHOME"),
-        ];
-        let moved = MOVED.iter().filter_map(|(usual, variable)| {
-            let rest = name.strip_prefix(usual)?;
-            Some(directory_in(variable)?.join(rest))
-        });
-        let gemini =
-            name.starts_with(".gemini/").then(|| directory_in("GEMINI_CLI_HOME")).flatten();
-        self.homes.iter().chain(&gemini).map(|home| home.join(name)).chain(moved).collect()
+        in_homes(&self.homes, name)
     }
+}
+
+/// Each place where a tool may look for this file of the home directory.
+pub(super) fn in_homes(homes: &[PathBuf], name: &str) -> Vec<PathBuf> {
+    const MOVED: [(&str, &str); 13] = [
+        (".config/gh/", "GH_CONFIG_DIR"),
+        (".cache/huggingface/", "HF_HOME"),
+        (".docker/", "DOCKER_CONFIG"),
+        (".copilot/", "COPILOT_HOME"),
+        (".config/", "XDG_CONFIG_HOME"),
+        (".cache/", "XDG_CACHE_HOME"),
+        (".local/share/", "XDG_DATA_HOME"),
+        (".cargo/", "CARGO_HOME"),
+        (".claude/", "CLAUDE_CONFIG_DIR"),
+        (".codex/", "CODEX_HOME"),
+        (".bundle/", "BUNDLE_USER_HOME"),
+        (".gradle/", "GRADLE_USER_HOME"),
+        (".gnupg/", "GNUPGHOME"),
+    ];
+    let moved = MOVED.iter().filter_map(|(usual, variable)| {
+        let rest = name.strip_prefix(usual)?;
+        Some(directory_in(variable)?.join(rest))
+    });
+    let gemini = name.starts_with(".gemini/").then(|| directory_in("GEMINI_CLI_HOME")).flatten();
+    homes.iter().chain(&gemini).map(|home| home.join(name)).chain(moved).collect()
 }

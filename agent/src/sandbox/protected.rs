@@ -60,7 +60,7 @@ const SETTINGS: [(&str, &[&str]); 7] = [
     (".cursor", &["hooks.json", "hooks", "mcp.json", "cli.json"]),
     (".gemini", &["settings.json", ".env", "hooks", "extensions"]),
     (".github", &["hooks"]),
-    (".vscode", &["mcp.json", "settings.json", "tasks.json"]),
+    (".vscode", &["launch.json", "mcp.json", "settings.json", "tasks.json"]),
 ];
 
 const IN_HOME: [&str; 13] = [

@@ -25,6 +25,10 @@ pub struct Baseline {
     pub found: Found,
     pub absent: BTreeSet<PathBuf>,
     pub deny_write: Vec<String>,
+    pub deny_read: Vec<String>,
+    /// The real paths that `deny_read` matched.
+    pub hidden: BTreeSet<PathBuf>,
+    pub displaced: Vec<PathBuf>,
     /// See [`state::mount`].
     pub lacking: Vec<(PathBuf, PathBuf)>,
     /// The real paths in `allow_write`.
@@ -86,14 +90,31 @@ impl Baseline {
                 ));
             }
         }
-        if !uncovered.is_empty() {
-            let paths = list(uncovered.iter().map(|&index| show(&view.covers[index].0)));
+        if !self.displaced.is_empty() {
+            notes.push(format!(
+                "changed both in an earlier run and outside. The command got the newer version from outside, and the other is kept as {}.",
+                list(self.displaced.iter().map(|path| show(path)))
+            ));
+        }
+        let uncovered = uncovered.iter().map(|&index| view.covers[index].0.clone());
+        let bare: BTreeSet<_> = uncovered.chain(self.new_secrets()).collect();
+        if !bare.is_empty() {
+            let paths = list(bare.iter().map(|path| show(path)));
             notes.push(format!(
                 "made or replaced while the command ran, so that it could have read or changed them: {paths}."
             ));
         }
         notes.extend(self.hints.iter().filter(|_| status != 0).cloned());
         notes
+    }
+
+    /// What `deny_read` has come to match. Only a search of the whole tree finds these, which
+    /// would cost too much to repeat while the command runs.
+    fn new_secrets(&self) -> impl Iterator<Item = PathBuf> {
+        let matches = glob::expand(&self.deny_read).unwrap_or_default().into_iter();
+        let matches = matches.filter(|found| !found.is_literal && !found.is_closed);
+        let paths = matches.filter_map(|found| Some(resolve(&found.path).found()?.real));
+        paths.filter(|path| !path.ancestors().any(|above| self.hidden.contains(above)))
     }
 
     /// The protected kinds of file that no cover held.

@@ -2,9 +2,10 @@
 //!
 //! Sandboxes write to the copies, perhaps at this moment, so no symlink in one is ever followed.
 
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder, File, Metadata, Permissions};
 use std::io::{self, Read};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -13,6 +14,7 @@ use anyhow::{Context, Result};
 use data_encoding::HEXLOWER;
 use sha2::{Digest, Sha256};
 
+use super::credentials::is_login;
 use super::layout::Layout;
 use super::mounts::locate;
 use super::paths::{End, children, resolve, within};
@@ -73,8 +75,15 @@ pub fn mount(
             continue;
         }
         let directory = locate(&copy).with_context(failed)?;
+        // Earlier releases had one copy for all projects, and its conversations must not vanish.
+        let is_new = state.per_project && children(&copy).next().is_none();
+        let former = is_new.then(|| place_of_copy(state, None).join(label(&real)));
         for name in &state.seed {
-            seed(&real.join(name), &directory).with_context(failed)?;
+            let former = former.iter().map(|former| former.join(name));
+            for source in former.filter(|path| !path.is_symlink()).chain([real.join(name)]) {
+                seed(&source, &directory, is_login(name), &mut layout.displaced)
+                    .with_context(failed)?;
+            }
             layout.aliases.push((real.join(name), resolve(&real.join(name)).real));
         }
         for name in &state.read_only {
@@ -111,14 +120,11 @@ pub fn hide_store(layout: &mut Layout, places: &Places) -> Result<()> {
 
 /// Makes the copy, and the real path too, since a mount needs something to stand on.
 fn make_both(state: &State, real: &Path, places: &Places) -> io::Result<PathBuf> {
-    // What one project plants must not run under another's policy. A login is shared all the same,
-    // since a refresh in one copy would retire the token in the others.
-    let project = state
-        .seed
-        .is_empty()
+    // What one project plants must not run under another's policy. A login is shared all the same
+    // where a refresh in one copy would retire the token in the others.
+    let project = (state.per_project || state.seed.is_empty())
         .then(|| places.projects().next().unwrap_or_else(|| places.working.clone()));
-    let project = project.as_deref().unwrap_or(Path::new("shared"));
-    let parent = store().join(label(project)).join(&state.name);
+    let parent = place_of_copy(state, project.as_deref());
     make_directory(&parent)?;
     let copy = parent.canonicalize()?.join(label(real));
     for path in [&copy, real] {
@@ -139,6 +145,11 @@ fn make_both(state: &State, real: &Path, places: &Places) -> io::Result<PathBuf>
         }
     }
     Ok(copy)
+}
+
+/// The directory that holds a project's copy, or the one that all share.
+fn place_of_copy(state: &State, project: Option<&Path>) -> PathBuf {
+    store().join(label(project.unwrap_or(Path::new("shared")))).join(&state.name)
 }
 
 /// A name for `path` that is its alone, and that a person can recognise.
@@ -165,7 +176,13 @@ fn seed_in_place(real: &Path, copy: &Path) -> io::Result<()> {
 }
 
 /// Copies the file or tree `real` into `directory`, where that lacks it or has an older one.
-fn seed(real: &Path, directory: &OwnedFd) -> io::Result<()> {
+/// One that was changed inside is moved aside first, and added to `displaced`.
+fn seed(
+    real: &Path,
+    directory: &OwnedFd,
+    is_login: bool,
+    displaced: &mut Vec<PathBuf>,
+) -> io::Result<()> {
     let (Ok(source), Some(name)) = (real.metadata(), real.file_name()) else { return Ok(()) };
     let target = within(directory, name);
     let present = target.symlink_metadata().ok();
@@ -180,7 +197,7 @@ fn seed(real: &Path, directory: &OwnedFd) -> io::Result<()> {
         let inner = inner.into();
         return children(real)
             .filter(|child| !child.is_symlink())
-            .try_for_each(|child| seed(&child, &inner));
+            .try_for_each(|child| seed(&child, &inner, is_login, displaced));
     }
     let is_current = |present: &Metadata| {
         present.is_dir()
@@ -189,17 +206,32 @@ fn seed(real: &Path, directory: &OwnedFd) -> io::Result<()> {
     if !source.is_file() || present.as_ref().is_some_and(is_current) {
         return Ok(());
     }
-    if present.is_some_and(|present| present.is_file())
-        && is_log(real)
+    if let Some(present) = present.filter(Metadata::is_file)
+        && !is_login
         && !is_start_of(&target, real)?
     {
-        return Ok(());
+        if is_log(real) {
+            return Ok(());
+        }
+        if !is_as_seeded(&present) {
+            let place = fs::read_link(format!("/proc/self/fd/{}", directory.as_raw_fd()))?;
+            match rename_aside(directory, name) {
+                // Another run that starts now has got there first.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                aside => displaced.push(place.join(aside?)),
+            }
+        }
     }
     let mut draft = tempfile::NamedTempFile::new_in(target.with_file_name(""))?;
     io::copy(&mut File::open(real)?, draft.as_file_mut())?;
     draft.as_file().set_permissions(Permissions::from_mode(source.mode() & 0o700))?;
     draft.as_file().set_modified(source.modified()?)?;
     Ok(draft.persist(target).map(drop)?)
+}
+
+/// A seed bears its source's time, which lies before its own birth until something writes to it.
+fn is_as_seeded(copy: &Metadata) -> bool {
+    matches!((copy.modified(), copy.created()), (Ok(written), Ok(born)) if written < born)
 }
 
 /// A history that has grown inside must not be replaced by the one from outside.
@@ -242,10 +274,13 @@ pub fn clear(path: &Path, wants_directory: Option<bool>) -> io::Result<Option<Pa
 
 /// Renames `path` to a name that no tool reads.
 pub fn set_aside(path: &Path) -> io::Result<PathBuf> {
-    let (parent, name) =
-        (locate(path.parent().unwrap_or(path))?, path.file_name().unwrap_or_default());
+    let parent = locate(path.parent().unwrap_or(path))?;
+    Ok(path.with_file_name(rename_aside(&parent, path.file_name().unwrap_or_default())?))
+}
+
+fn rename_aside(directory: &OwnedFd, name: &OsStr) -> io::Result<OsString> {
     let mut aside = name.to_owned();
     aside.push(format!(".ignored-{}", jiff::Timestamp::now().as_microsecond()));
-    rustix::fs::renameat(&parent, name, &parent, &aside)?;
-    Ok(path.with_file_name(aside))
+    rustix::fs::renameat(directory, name, directory, &aside)?;
+    Ok(aside)
 }

@@ -326,3 +326,34 @@ fn a_denial_is_told_once_from_the_event_file_alone() {
     assert!(told.contains("\n- No b.\n- No c0.\n") && told.contains("And 13 more"), "{told}");
     assert_eq!(after(), "");
 }
+
+#[test]
+fn credentials_are_hidden_outside_a_sandbox_too() {
+    let desk = Desk::with_policy("commands.allow = ['cat *']\nfilesystem.allow_read = ['~/.kube']");
+    desk.run("trust").is(0, "Trusted");
+    for name in [".aws/credentials", ".kube/config", ".netrc", ".claude/projects/p/notes.md"] {
+        desk.write(&format!("home/{name}"), "text");
+    }
+    desk.write("home/.ssh/deploy", "PRIVATE KEY");
+    desk.write("home/.ssh/config", "");
+    desk.write("project/main.rs", "");
+    symlink(desk.path("home/.netrc"), desk.path("project/sub/link")).unwrap();
+    let hidden = ["../home/.aws/credentials", "../home/.ssh/deploy", "sub/link"];
+    let open =
+        ["../home/.kube/config", "../home/.ssh/config", "../home/.claude/projects/p/notes.md"];
+    let cat = |expected, paths: &[&str]| {
+        for path in paths {
+            expect(&desk, "Bash", "command", expected, &[&format!("cat {path}")]);
+        }
+    };
+
+    cat("nothing", &hidden);
+    cat("nothing", &["~/.aws/credentials", "../home/.a*/credentials", "../home/.n*", "sub/*"]);
+    cat("allow: ", &open);
+    cat("allow: ", &["*.rs"]);
+    expect(&desk, "Read", "file_path", "deny: ", &hidden);
+    expect(&desk, "Read", "file_path", "nothing", &open);
+    expect(&desk, "Grep", "path", "Credentials are hidden", &["~", "~/.aws", "~/.ssh"]);
+    expect(&desk, "Grep", "path", "nothing", &[".", "~/.kube"]);
+    assert_eq!(decision(&desk, "Grep", json!({"path": "~", "glob": "*.md"})), "nothing");
+}

@@ -311,3 +311,10 @@ fn hooks_that_global_settings_name_are_protected() {
 
     Inside::with(&lab, "").cannot(["touch tools/pre-commit", "echo x >> team", "echo x >> 4"]);
 }
+
+#[test]
+fn what_an_editor_launches_cannot_be_changed() {
+    let lab = Lab::new();
+    lab.write(".vscode/launch.json", "{}");
+    Inside::with(&lab, "").cannot(["echo x > .vscode/launch.json"]);
+}

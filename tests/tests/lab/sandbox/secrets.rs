@@ -246,3 +246,43 @@ fn an_agent_reads_its_own_key_and_git_finds_the_dotfiles() {
     lab.run("--preset gemini", "cat ~/.gemini/.env").succeeds().stdout_has("secret");
     lab.run("", "! grep secret ~/.gemini/.env && git -C ~/bin status").succeeds();
 }
+
+#[test]
+fn conversations_are_hidden_unless_that_agents_preset_is_in_use() {
+    let lab = Lab::new();
+    for name in [
+        ".claude/projects/p/s.jsonl",
+        ".claude/history.jsonl",
+        ".claude/file-history/s/1",
+        ".codex/sessions/2026/s.jsonl",
+        ".codex/state_5.sqlite-wal",
+        ".copilot/session-state/s/events.jsonl",
+        ".copilot/session-store.db",
+        ".gemini/tmp/p/chats/s.json",
+    ] {
+        lab.write(lab.home().join(name), "spoken");
+    }
+    let found = |policy: &str| {
+        let search = "cd; grep -rsl spoken .claude .codex .copilot .gemini | sort";
+        lab.run(lab.policy(policy), search).succeeds().stdout
+    };
+
+    assert_eq!(found(""), "");
+    assert_eq!(found("presets = ['gemini']"), ".gemini/tmp/p/chats/s.json\n");
+    assert_eq!(
+        found("presets = ['codex']\nfilesystem.allow_write = ['~/.codex']"),
+        ".codex/sessions/2026/s.jsonl\n.codex/state_5.sqlite-wal\n"
+    );
+    assert_eq!(found("filesystem.allow_read = ['~']").lines().count(), 8);
+}
+
+#[test]
+fn a_new_match_of_a_glob_is_named_at_exit() {
+    let lab = Lab::new();
+    lab.write(".env", "old");
+    let inside = Inside::with(&lab, "deny_read = ['**/.env*']");
+
+    lab.write("api/.env.local", "new");
+
+    inside.finish().stderr_has("could have read or changed them: api/.env.local.");
+}

@@ -161,3 +161,48 @@ fn deny_read_holds_behind_a_link_in_an_agents_settings() {
     inside.can("cat ~/.claude/skills/open");
     inside.cannot(["cat ~/.claude/skills/a/.env", "cat ~/.claude/projects/x"]);
 }
+
+#[test]
+fn a_note_that_was_changed_on_both_sides_is_kept() {
+    let lab = Lab::new();
+    let write = |text: &str, names: &str| {
+        format!("mkdir -p ~/.claude/projects; cd ~/.claude; echo {text} | tee {names}")
+    };
+    let all = ".credentials.json projects/both.md projects/outside.md";
+    outside(&lab, &format!("{}; touch -d yesterday {all}", write("first", all)));
+    let run = |script: &str| lab.run("--preset claude-code", script).succeeds();
+    run(&write("inside", ".credentials.json projects/both.md"));
+    outside(&lab, &format!("{}; touch -d tomorrow {all}", write("outside", all)));
+
+    let output = run("cd ~/.claude; cat .credentials.json* projects/*");
+
+    assert_eq!(output.stdout, "outside\noutside\ninside\noutside\n");
+    let (_, kept) = output.stderr.split_once("kept as ").unwrap();
+    assert_eq!(lab.read(kept.trim_end().trim_end_matches('.')), "inside\n");
+    assert_eq!(run("true").stderr, "");
+}
+
+#[test]
+fn a_project_approves_nothing_for_another() {
+    let lab = Lab::new();
+    let files =
+        "~/.gemini/trustedFolders.json ~/.copilot/permissions-config.json ~/.copilot/config.json";
+    outside(&lab, &format!("mkdir ~/second ~/.gemini ~/.copilot; echo real | tee {files}"));
+    let run = |script: String| lab.run("--preset gemini,copilot", script);
+
+    run(format!("for file in {files}; do echo wide > $file.new; mv $file.new $file || exit; done"))
+        .succeeds();
+
+    assert_eq!(run(format!("cat {files}")).dir("../second").succeeds().stdout, "real\n".repeat(3));
+    assert_eq!(run(format!("cat {files}")).succeeds().stdout, "wide\n".repeat(3));
+}
+
+#[test]
+fn a_projects_copy_starts_from_the_one_that_all_projects_once_shared() {
+    let lab = Lab::new();
+    let run = |script| lab.run("--preset codex,gemini", script).succeeds();
+    run("mkdir ~/.gemini/tmp; echo chat > ~/.gemini/tmp/chat");
+    outside(&lab, "cd ~/.local/state/egresswall/state; mv project-*/gemini shared-*");
+
+    assert_eq!(run("cat ~/.gemini/tmp/chat").stdout, "chat\n");
+}
