@@ -29,6 +29,10 @@ const ON_OLD_KERNEL: &[&str] = &[
     "sandbox::protected::policy_events",
 ];
 
+/// The tests that need a boot of their own, with Ubuntu's list of security modules.
+const WITHOUT_BPF: &str = "without_bpf";
+const UBUNTUS_MODULES: &str = "lsm=landlock,lockdown,yama,integrity,apparmor";
+
 pub fn all() -> Result<()> {
     setup::install(&[setup::BUILD, setup::EXAMPLE, setup::LAB, setup::VM])?;
     // One build for every stage. It makes `egresswall` too, for that package's own tests.
@@ -38,7 +42,8 @@ pub fn all() -> Result<()> {
                 --exclude fuzz";
     timed("unit tests", || cargo(&format!("{test} {unit}")).run())?;
     timed("lab tests", || as_root(&tests).run())?;
-    timed("lab tests on Linux 6.1", || on_old_kernel(&tests, &[]))
+    timed("lab tests on Linux 6.1", || on_old_kernel(&tests, &[]))?;
+    timed("the same with no BPF security module", || on_old_kernel(&tests, &[WITHOUT_BPF.into()]))
 }
 
 pub fn lab(arguments: &[String]) -> Result<()> {
@@ -55,6 +60,10 @@ fn on_old_kernel(tests: &Path, arguments: &[String]) -> Result<()> {
         command.extend(ON_OLD_KERNEL.iter().map(ToString::to_string));
     }
     command.extend_from_slice(arguments);
+    if arguments.iter().any(|filter| filter.contains(WITHOUT_BPF)) {
+        return vm::exec_with(UBUNTUS_MODULES, &command);
+    }
+    command.extend(["--skip", WITHOUT_BPF].map(String::from));
     vm::exec(&command)
 }
 

@@ -1,13 +1,11 @@
 //! `egresswall doctor`
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 
 use super::self_test;
 use crate::control::{Client, daemon_socket};
-use crate::events::printable;
 use crate::{engine, sandbox};
 
 const OLDEST_KERNEL: [u32; 2] = [6, 1];
@@ -51,7 +49,7 @@ fn show<'a>(findings: impl IntoIterator<Item = (&'a str, Result<String>)>) -> Re
             status = ExitCode::FAILURE;
             ("FAIL", format!("{error:#}"))
         });
-        writeln!(io::stdout(), "{mark:4}  {name:21}  {}", printable(&text))?;
+        super::print_lines([format!("{mark:4}  {name:21}  {text}")])?;
     }
     Ok(status)
 }

@@ -49,6 +49,7 @@ impl Run {
 
     fn launch(self) -> Result<ExitCode> {
         self.name.as_deref().map(engine::check_name).transpose()?;
+        sandbox::check_nesting()?;
         let identity = self.user.as_deref().map_or_else(Identity::caller, Identity::named)?;
         // Root has to reach its engine before it becomes the user. Anyone else may be asked for
         // a password, and should first hear of a mistake in the policy.

@@ -42,6 +42,8 @@ pub enum Report {
     Interrupted,
     /// The view's cover with this index fell off and was put back.
     Uncovered(usize),
+    /// The command tried to listen on a Unix socket, which the broker cannot give it.
+    CannotListen,
 }
 
 pub struct Channel(OwnedFd);
@@ -55,6 +57,10 @@ impl Channel {
             None,
         )?;
         Ok((Self(one), Self(other)))
+    }
+
+    pub fn try_clone(&self) -> io::Result<Self> {
+        self.0.try_clone().map(Self)
     }
 
     /// Sends to a peer that may be gone, which the next [`Self::receive`] reports.

@@ -2,16 +2,21 @@
 
 use std::convert::Infallible;
 use std::io::{self, Write};
+use std::os::fd::AsFd;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{SigSet, Signal};
 use rustix::io::Errno;
 use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
 
+use super::broker::Broker;
+use super::channel::Channel;
 use super::descriptors::Inherited;
 use super::launch::Guarded;
 use super::plan::Plan;
-use super::{SETUP_FAILED, doors, landlock, seccomp, sys};
+use super::seccomp::{self, Unix};
+use super::{SETUP_FAILED, doors, landlock, mounts, sys};
+use crate::engine::Footprint;
 
 pub const CANNOT_RUN: u8 = 126;
 pub const NOT_FOUND: u8 = 127;
@@ -41,27 +46,34 @@ impl CallerSignals {
 pub struct Confinement {
     rules: landlock::Rules,
     filter: seccompiler::BpfProgram,
+    to_broker: Option<Channel>,
 }
 
 impl Confinement {
     /// Call it once the view is built, since rules attach to what a path leads to.
-    pub fn prepare(plan: &Plan, guarded: &Guarded, inherited: &Inherited) -> Result<Self> {
-        let unix_sockets = guarded.unix_guarded || !doors::needs_unix_guard();
-        ensure!(
-            unix_sockets || !plan.names_sockets,
-            "this kernel cannot open some Unix sockets and keep the others closed; \
-             remove `sockets` from the policy, or {}",
-            doors::UNIX_REMEDY
-        );
+    pub fn prepare(
+        plan: &Plan,
+        guarded: &Guarded,
+        inherited: &Inherited,
+    ) -> Result<(Self, Option<Broker>)> {
         ensure!(
             !(plan.is_nested && plan.names_sockets && doors::needs_unix_guard()),
             "inside another sandbox, `sockets` needs Linux 7.1 or later; remove it from the inner policy"
         );
-        Ok(Self {
+        let is_brokered = !guarded.unix_guarded && doors::needs_unix_guard();
+        let unix = if is_brokered { Unix::Brokered } else { Unix::Any };
+        let (to_broker, from_command) = is_brokered.then(Channel::pair).transpose()?.unzip();
+        let broker = from_command.map(|command| {
+            let engine = Footprint::agent_socket_beside(&guarded.events);
+            Broker { command, open: mounts::stand_ins(&plan.view).chain([engine]).collect() }
+        });
+        let confinement = Self {
             rules: landlock::Rules::new(&plan.view, &guarded.directory, inherited)
                 .context("cannot make the Landlock rules")?,
-            filter: seccomp::filter(unix_sockets).context("cannot make the seccomp filter")?,
-        })
+            filter: seccomp::filter(unix).context("cannot make the seccomp filter")?,
+            to_broker,
+        };
+        Ok((confinement, broker))
     }
 
     pub fn exec(self, plan: &Plan, guarded: &Guarded, caller: &CallerSignals) -> ! {
@@ -74,7 +86,7 @@ impl Confinement {
             drop_privileges().context("cannot drop the command's privileges")?;
         }
         self.rules.enforce().context("cannot apply the Landlock rules")?;
-        sys::install_filter(&self.filter).context("cannot apply the seccomp filter")?;
+        apply(&self.filter, self.to_broker, plan).context("cannot apply the seccomp filter")?;
         for (name, value) in plan.environment.iter().chain(&guarded.environment) {
             sys::set_variable(name, Some(value.as_ref()));
         }
@@ -85,6 +97,25 @@ impl Confinement {
         let Err(error) = nix::unistd::execvp(program, &plan.command);
         let status = if error == nix::Error::ENOENT { NOT_FOUND } else { CANNOT_RUN };
         fail(status, &format!("cannot run {:?}: {}", program.to_string_lossy(), error.desc()))
+    }
+}
+
+fn apply(filter: &seccompiler::BpfProgram, to_broker: Option<Channel>, plan: &Plan) -> Result<()> {
+    let Some(broker) = to_broker else { return Ok(sys::install_filter(filter)?) };
+    match sys::install_filter_with_listener(filter) {
+        // A process can have one listener, and some container runtimes have taken it.
+        Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
+            let problem = format!(
+                "{}, and another program supervises this one through seccomp. So `sockets`, the SSH \
+                 agent, `request` and unsandboxed commands cannot work; {}",
+                doors::UNIX_CAUSE,
+                doors::UNIX_REMEDY
+            );
+            ensure!(!plan.names_sockets, problem);
+            let _ = writeln!(io::stderr(), "egresswall: warning: {problem}");
+            Ok(sys::install_filter(&seccomp::filter(Unix::None)?)?)
+        }
+        listener => Ok(broker.send(&(), Some(listener?.as_fd()))?),
     }
 }
 

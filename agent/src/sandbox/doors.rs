@@ -10,6 +10,7 @@ pub(super) const NAMESPACE_REMEDY: &str = "allow user namespaces: the sysctls \
     user.max_user_namespaces and kernel.unprivileged_userns_clone must not be 0, on Ubuntu egresswall \
     needs the AppArmor profile that its Debian package installs, and a container must not mask /proc";
 pub(super) const LANDLOCK_REMEDY: &str = "this kernel has no usable Landlock; use Linux 6.1 or later with `landlock` in the `lsm=` boot option";
+pub(super) const UNIX_CAUSE: &str = "this kernel cannot tell a sandbox's Unix sockets from others";
 pub(super) const UNIX_REMEDY: &str =
     "use Linux 7.1 or later, or add `bpf` to the `lsm=` boot option";
 
@@ -39,7 +40,7 @@ pub fn doors(has_bpf_lsm: bool) -> Vec<Door> {
         "a BPF security module".to_owned()
     } else {
         format!(
-            "closed wholly by seccomp, also between the sandbox's own processes; to allow those, {UNIX_REMEDY}"
+            "seccomp, so a command cannot listen on one, nor start an inner `run`; for those, {UNIX_REMEDY}"
         )
     };
     let processes = if version >= SCOPES_SIGNALS {

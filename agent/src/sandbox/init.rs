@@ -57,7 +57,7 @@ pub fn main(
         watch = Some(Watch::new(&plan.view, table, std::mem::take(&mut built.mirrors)));
     }
     rustix::process::umask(umask);
-    let confinement = Confinement::prepare(plan, &guarded, inherited)?;
+    let (confinement, broker) = Confinement::prepare(plan, &guarded, inherited)?;
     for (index, listener) in
         built.iter_mut().flat_map(|built| built.listeners.drain(..)).enumerate()
     {
@@ -70,7 +70,11 @@ pub fn main(
     let Some(command) = crate::sys::fork().context("cannot start the command")? else {
         confinement.exec(plan, &guarded, caller);
     };
+    drop(confinement);
     descriptors::let_go(&[])?;
+    if let Some(broker) = broker {
+        broker.start(channel.try_clone()?).context("cannot serve the command's Unix sockets")?;
+    }
     let mut init = Init {
         channel,
         signals,

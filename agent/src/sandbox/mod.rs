@@ -7,6 +7,7 @@
 //! All three stay in the caller's session and process group, so the terminal and job control work
 //! as they do without a sandbox.
 
+mod broker;
 mod channel;
 mod comforts;
 mod command;
@@ -46,7 +47,7 @@ pub use credentials::own_credentials;
 pub use doors::{Door, doors, needs_unix_guard};
 pub use identity::Identity;
 pub use launch::{Guarded, Held, fork};
-pub use nested::is_inside as is_nested;
+pub use nested::{check as check_nesting, is_inside as is_nested};
 pub use paths::resolve;
 pub use plan::{Plan, check_events};
 pub use supervise::{Finished, Running};

@@ -255,7 +255,12 @@ fn stock_up(view: &View) -> io::Result<Vec<UnixListener>> {
             Cover::ReadOnly | Cover::Scratch | Cover::Hidden => {}
         }
     }
-    (0..view.sockets.len()).map(|index| UnixListener::bind(stock("socket", index))).collect()
+    stand_ins(view).map(UnixListener::bind).collect()
+}
+
+/// Where the listeners that stand in for the view's sockets are bound.
+pub fn stand_ins(view: &View) -> impl Iterator<Item = PathBuf> + use<> {
+    (0..view.sockets.len()).map(|index| stock("socket", index))
 }
 
 fn stock(kind: &str, index: usize) -> PathBuf {

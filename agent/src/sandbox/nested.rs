@@ -5,7 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use rustix::fs::{Access, StatVfsMountFlags, access, statvfs};
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketType};
 
+use super::doors::{UNIX_CAUSE, UNIX_REMEDY};
 use super::layout::Layout;
 use super::mounts;
 use super::paths::{children, read_small, resolve};
@@ -14,6 +17,16 @@ use crate::policy::{State, printable_path};
 
 pub fn is_inside() -> bool {
     Path::new(mounts::STOCK).is_dir()
+}
+
+/// Refuses where init connects for the outer sandbox, since the engine then cannot tell who asks.
+pub fn check() -> Result<()> {
+    let probe = || rustix::net::socket(AddressFamily::UNIX, SocketType::DGRAM, None);
+    ensure!(
+        !(is_inside() && probe().is_err_and(|error| error == Errno::AFNOSUPPORT)),
+        "cannot start a sandbox inside another, since {UNIX_CAUSE}; start it outside, or {UNIX_REMEDY}"
+    );
+    Ok(())
 }
 
 /// Shares the private copies that the outer sandbox has.

@@ -7,14 +7,14 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 
 use anyhow::Result;
-use seccompiler::SeccompCmpOp::{self, Eq, MaskedEq, Ne};
+use seccompiler::SeccompCmpOp::{self, Eq, Ge, Lt, MaskedEq, Ne};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCondition, SeccompFilter, SeccompRule,
     sock_filter,
 };
 
 use super::landlock::SCOPES_SIGNALS;
-use super::sys;
+use super::{broker, sys};
 
 /// Calls whose users fall back to older ones when told that the kernel lacks them.
 const ABSENT: [i64; 9] = [
@@ -106,8 +106,17 @@ const NETLINK_PROTOCOLS: [c_int; 3] =
 
 type Rules = BTreeMap<i64, Vec<SeccompRule>>;
 
-/// Without `unix_sockets`, the only Unix sockets to be had are connected pairs.
-pub fn filter(unix_sockets: bool) -> Result<BpfProgram> {
+/// Which Unix sockets the command can make, besides connected pairs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Unix {
+    /// The kernel keeps them from outside ones.
+    Any,
+    /// Those that [`broker`] gives it.
+    Brokered,
+    None,
+}
+
+pub fn filter(unix: Unix) -> Result<BpfProgram> {
     let always = |calls: &[i64]| calls.iter().map(|&call| (call, Vec::new())).collect::<Rules>();
 
     let mut forbidden = always(&FORBIDDEN);
@@ -131,8 +140,24 @@ pub fn filter(unix_sockets: bool) -> Result<BpfProgram> {
         rule(other_netlink.into_iter().chain([(0, Eq, libc::AF_NETLINK)]))?,
     ];
     let mut pairs = vec![rule([(0, Ne, libc::AF_UNIX)])?];
-    if !unix_sockets {
-        sockets.push(rule([(0, Eq, libc::AF_UNIX)])?);
+    let mut handed_over = Rules::new();
+    match unix {
+        Unix::Any => {}
+        Unix::None => sockets.push(rule([(0, Eq, libc::AF_UNIX)])?),
+        Unix::Brokered => {
+            handed_over.insert(libc::SYS_socket, vec![rule([(0, Eq, libc::AF_UNIX)])?]);
+            let numbers = broker::numbers();
+            for call in [libc::SYS_bind, libc::SYS_connect] {
+                handed_over
+                    .insert(call, vec![rule([(0, Ge, numbers.start), (0, Lt, numbers.end)])?]);
+            }
+            // If init's listener were ever closed, a later filter's could let those calls through.
+            let listens = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
+            forbidden
+                .insert(libc::SYS_seccomp, vec![rule([(1, MaskedEq(listens), listens as c_int)])?]);
+        }
+    }
+    if unix != Unix::Any {
         // One of a datagram pair can still send to any address.
         for kind in [libc::SOCK_DGRAM, libc::SOCK_RAW] {
             pairs.push(rule([(1, MaskedEq(0xf), kind)])?);
@@ -141,16 +166,23 @@ pub fn filter(unix_sockets: bool) -> Result<BpfProgram> {
     let unsupported = Rules::from([(libc::SYS_socket, sockets), (libc::SYS_socketpair, pairs)]);
 
     let mut program = refuse_x32();
-    for (rules, errno) in [
-        (always(&ABSENT), libc::ENOSYS),
-        (forbidden, libc::EPERM),
-        (unsupported, libc::EAFNOSUPPORT),
-    ] {
+    let refuse = |errno: c_int| libc::SECCOMP_RET_ERRNO | errno as u32;
+    let stages = [
+        (always(&ABSENT), refuse(libc::ENOSYS)),
+        (forbidden, refuse(libc::EPERM)),
+        (unsupported, refuse(libc::EAFNOSUPPORT)),
+        (handed_over, libc::SECCOMP_RET_USER_NOTIF),
+    ];
+    for (rules, verdict) in stages.into_iter().filter(|(rules, _)| !rules.is_empty()) {
         // A call through another architecture's table ends the process.
         let architecture = std::env::consts::ARCH.try_into()?;
-        let refuse = SeccompAction::Errno(errno as u32);
-        let next = SeccompFilter::new(rules, SeccompAction::Allow, refuse, architecture)?;
-        append(&mut program, next.try_into()?);
+        // seccompiler cannot name every verdict, so one stands in for them all.
+        let next =
+            SeccompFilter::new(rules, SeccompAction::Allow, SeccompAction::Trap, architecture)?;
+        let mut next = BpfProgram::try_from(next)?;
+        let stand_in = instruction(libc::BPF_RET, libc::SECCOMP_RET_TRAP);
+        next.iter_mut().filter(|step| **step == stand_in).for_each(|step| step.k = verdict);
+        append(&mut program, next);
     }
     Ok(program)
 }
@@ -196,19 +228,21 @@ mod tests {
     use rustix::io::Errno;
     use rustix::net::{AddressFamily, SocketFlags, SocketType, socket, socketpair};
 
+    use super::Unix;
+
     /// A filter binds only the thread that installs it.
-    fn filtered(unix_sockets: bool, test: fn()) {
+    fn filtered(unix: Unix, test: fn()) {
         let thread = std::thread::spawn(move || {
             rustix::thread::set_no_new_privs(true).unwrap();
-            crate::sandbox::sys::install_filter(&super::filter(unix_sockets).unwrap()).unwrap();
+            crate::sandbox::sys::install_filter(&super::filter(unix).unwrap()).unwrap();
             test();
         });
         thread.join().unwrap();
     }
 
     #[test]
-    fn a_kernel_that_cannot_tell_unix_sockets_apart_gets_none() {
-        filtered(false, || {
+    fn with_no_broker_there_are_only_connected_pairs() {
+        filtered(Unix::None, || {
             let pair =
                 |kind| socketpair(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None).map(drop);
             assert_eq!(
@@ -222,7 +256,7 @@ mod tests {
 
     #[test]
     fn unshare_takes_only_known_flags() {
-        filtered(true, || {
+        filtered(Unix::Any, || {
             let unshare =
                 |flags| nix::sched::unshare(nix::sched::CloneFlags::from_bits_retain(flags));
             assert_eq!(unshare(libc::CLONE_FS), Ok(()));
@@ -232,7 +266,7 @@ mod tests {
 
     #[test]
     fn sockets_that_no_hook_sees_are_refused() {
-        filtered(true, || {
+        filtered(Unix::Any, || {
             for family in [AddressFamily::VSOCK, AddressFamily::PACKET, AddressFamily::BLUETOOTH] {
                 assert_eq!(
                     socket(family, SocketType::DGRAM, None).map(drop),

@@ -15,6 +15,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
 use super::channel::{Channel, Order, Report};
+use super::doors::{UNIX_CAUSE, UNIX_REMEDY};
 use super::launch::Init;
 use super::plan::Plan;
 
@@ -57,6 +58,7 @@ impl Running {
     pub fn wait(mut self) -> Result<Finished> {
         let mut stop_came_from_outside = false;
         let (mut typed_ctrl_c, mut by_ctrl_c) = (false, false);
+        let mut could_not_listen = false;
         let mut uncovered = BTreeSet::new();
         loop {
             let mut fds = [self.channel.as_fd(), self.signals.as_fd()]
@@ -80,6 +82,7 @@ impl Running {
                 }
                 Some(Report::Interrupted) => by_ctrl_c = typed_ctrl_c,
                 Some(Report::Uncovered(index)) => drop(uncovered.insert(index)),
+                Some(Report::CannotListen) => could_not_listen = true,
                 Some(Report::Failed(message)) => bail!("the sandbox was ended: {message}"),
                 Some(Report::Listener(_) | Report::Started) => {}
                 None => break,
@@ -92,7 +95,10 @@ impl Running {
         for output in self.outputs {
             let _ = output.join();
         }
-        let notes = self.plan.review(status, self.drafts.as_ref().map(AsFd::as_fd), &uncovered);
+        let mut notes = self.plan.review(status, self.drafts.as_ref().map(AsFd::as_fd), &uncovered);
+        notes.extend(could_not_listen.then(|| {
+            format!("the command could not listen on a Unix socket, since {UNIX_CAUSE}. To allow it, {UNIX_REMEDY}.")
+        }));
         Ok(Finished { status, notes, by_ctrl_c })
     }
 

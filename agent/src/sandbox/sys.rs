@@ -3,11 +3,12 @@
 
 use std::ffi::{OsStr, c_int};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::sys::signal::{SigHandler, Signal};
 use nix::unistd::Pid;
+use rustix::io::Errno;
 
 static CALLER_IGNORED_SIGPIPE: AtomicBool = AtomicBool::new(false);
 
@@ -137,8 +138,21 @@ pub fn landlock_version() -> u32 {
     version.try_into().unwrap_or(0)
 }
 
-/// Installs a seccomp filter without the speculation slow-down that some kernels tie to one.
 pub fn install_filter(program: &[seccompiler::sock_filter]) -> io::Result<()> {
+    seccomp(program, 0).map(drop)
+}
+
+/// Gives the descriptor on which the calls arrive that the filter hands over. Once one has been
+/// received, no signal that its caller handles interrupts it.
+pub fn install_filter_with_listener(program: &[seccompiler::sock_filter]) -> io::Result<OwnedFd> {
+    let flags =
+        libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    // SAFETY: with these flags the result is a new descriptor.
+    seccomp(program, flags).map(|fd| unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
+}
+
+/// Installs a filter without the speculation slow-down that some kernels tie to one.
+fn seccomp(program: &[seccompiler::sock_filter], flags: libc::c_ulong) -> io::Result<libc::c_long> {
     let program = libc::sock_fprog {
         len: program.len().try_into().map_err(io::Error::other)?,
         filter: program.as_ptr().cast_mut().cast(),
@@ -148,11 +162,41 @@ pub fn install_filter(program: &[seccompiler::sock_filter]) -> io::Result<()> {
         libc::syscall(
             libc::SYS_seccomp,
             libc::SECCOMP_SET_MODE_FILTER,
-            libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW,
+            libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW | flags,
             &raw const program,
         )
     })
-    .map(drop)
+}
+
+pub fn receive_call(listener: &OwnedFd) -> Result<libc::seccomp_notif, Errno> {
+    let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
+    let call = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
+    // SAFETY: the request takes this type.
+    unsafe { ask_listener(listener, libc::SECCOMP_IOCTL_NOTIF_RECV, call) }
+}
+
+pub fn answer_call(listener: &OwnedFd, answer: libc::seccomp_notif_resp) -> Result<(), Errno> {
+    // SAFETY: the request takes this type.
+    unsafe { ask_listener(listener, libc::SECCOMP_IOCTL_NOTIF_SEND, answer) }.map(drop)
+}
+
+pub fn give_descriptor(listener: &OwnedFd, gift: libc::seccomp_notif_addfd) -> Result<(), Errno> {
+    // SAFETY: the request takes this type.
+    unsafe { ask_listener(listener, libc::SECCOMP_IOCTL_NOTIF_ADDFD, gift) }.map(drop)
+}
+
+/// # Safety
+/// `request` must take a pointer to a `T`.
+unsafe fn ask_listener<T>(
+    listener: &OwnedFd,
+    request: libc::Ioctl,
+    mut value: T,
+) -> Result<T, Errno> {
+    // SAFETY: `value` outlives the call, and the caller vouches for its type.
+    match unsafe { libc::ioctl(listener.as_raw_fd(), request, &raw mut value) } {
+        ..0 => Err(Errno::from_raw_os_error(nix::errno::Errno::last_raw())),
+        _ => Ok(value),
+    }
 }
 
 fn checked(result: libc::c_long) -> io::Result<libc::c_long> {

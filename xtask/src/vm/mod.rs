@@ -24,17 +24,22 @@ const TIME_LIMIT: &str = "60m";
 /// Runs a command as root in the working directory. The guest sees this machine's files, and
 /// cannot change them.
 pub fn exec(command: &[String]) -> Result<()> {
+    exec_with("", command)
+}
+
+/// The same, with these boot options added.
+pub fn exec_with(options: &str, command: &[String]) -> Result<()> {
     let here = env::current_dir()?.display().to_string();
     let command = quoted(command)?;
     let job = format!("cd {} && exec {command}\n", shlex::try_quote(&here)?);
-    boot(include_str!("borrowed.sh"), &["overlay"], None, &job)
+    boot(include_str!("borrowed.sh"), &["overlay"], None, options, &job)
 }
 
 /// Runs a shell script as root under Debian 12's systemd. This machine's files are at `/host`.
 pub fn exec_in_debian(job: &str) -> Result<()> {
     let image = debian::image(&directory()?)?;
     let modules = ["virtio_blk", "crc32c_generic", "ext4"];
-    boot(include_str!("debian.sh"), &modules, Some(&image), job)
+    boot(include_str!("debian.sh"), &modules, Some(&image), "", job)
 }
 
 /// The words as a line for a shell.
@@ -55,7 +60,7 @@ fn directory() -> Result<PathBuf> {
 }
 
 /// Boots a guest whose first process runs `init.sh` and then `rest`, which sees to the job.
-fn boot(rest: &str, modules: &[&str], disk: Option<&Path>, job: &str) -> Result<()> {
+fn boot(rest: &str, modules: &[&str], disk: Option<&Path>, options: &str, job: &str) -> Result<()> {
     let directory = directory()?;
     let kernel = Kernel::fetch(&directory)?;
     let work = tempfile::tempdir_in(&directory)?;
@@ -64,7 +69,7 @@ fn boot(rest: &str, modules: &[&str], disk: Option<&Path>, job: &str) -> Result<
     write_initramfs(work.path(), &kernel, &modules, &init, job)?;
 
     let host = "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap";
-    let mut qemu = qemu(&kernel);
+    let mut qemu = qemu(&kernel, options);
     qemu.current_dir(work.path());
     qemu.args(["-initrd", "initramfs", "-virtfs", host]);
     for port in ["file:console", "stdio", "file:status"] {
@@ -87,7 +92,7 @@ fn boot(rest: &str, modules: &[&str], disk: Option<&Path>, job: &str) -> Result<
 }
 
 /// A machine that boots `kernel` with its console on the first serial port, and has no devices yet.
-fn qemu(kernel: &Kernel) -> Command {
+fn qemu(kernel: &Kernel, options: &str) -> Command {
     let mut qemu = Command::new("timeout");
     qemu.args(["--foreground", TIME_LIMIT, "qemu-system-x86_64"]);
     if has_kvm() {
@@ -100,7 +105,7 @@ fn qemu(kernel: &Kernel) -> Command {
     qemu.args(["-smp", &cores.to_string(), "-m", "3G"]);
     qemu.args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"]);
     qemu.arg("-kernel").arg(kernel.image()).arg("-append");
-    qemu.arg("console=ttyS0 quiet panic=-1 mitigations=off nokaslr");
+    qemu.arg(format!("console=ttyS0 quiet panic=-1 mitigations=off nokaslr {options}"));
     qemu.stdin(Stdio::null());
     qemu
 }

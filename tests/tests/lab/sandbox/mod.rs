@@ -8,6 +8,7 @@ mod protected;
 mod secrets;
 mod state;
 mod terminal;
+mod without_bpf;
 mod work;
 
 use lab::{Caller, Cmd, Lab, Output, Probe};
