@@ -83,10 +83,12 @@ impl Engine {
         sandboxes.iter().for_each(|sandbox| flush(sandbox, true));
     }
 
-    /// Logs what is pending, and lets nothing be started, changed or read any more.
+    /// Writes down what is pending, and lets nothing be started, changed or read any more.
     pub fn freeze(&self) {
         std::mem::forget(self.changing.lock());
-        self.sync_all(&self.sandboxes());
+        let sandboxes = self.sandboxes();
+        self.sync_all(&sandboxes);
+        sandboxes.iter().for_each(|sandbox| sandbox.names.save_aliases());
         std::mem::forget(self.reports.lock());
     }
 

@@ -106,7 +106,10 @@ impl Body for Upload {
 pub(super) struct Download {
     body: Incoming,
     ended: bool,
-    claim: Arc<Claim>,
+    /// Counted once, however many pieces share it.
+    claim: Arc<Arc<Claim>>,
+    /// HTTP/2 takes the last piece long before a slow client does.
+    is_queued: bool,
     lease: Option<One>,
     origins: Arc<Origins>,
 }
@@ -115,10 +118,12 @@ impl Download {
     pub fn new(
         body: Incoming,
         claim: Arc<Claim>,
+        client: Version,
         lease: Option<One>,
         origins: Arc<Origins>,
     ) -> Self {
-        Self { body, ended: false, claim, lease, origins }
+        let is_queued = client == Version::HTTP_2;
+        Self { body, ended: false, claim: claim.into(), is_queued, lease, origins }
     }
 }
 
@@ -133,7 +138,8 @@ impl Body for Download {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
         self.ended =
             frame.as_ref().is_none_or(|frame| frame.as_ref().is_ok_and(Frame::is_trailers));
-        Poll::Ready(frame)
+        let hold = |data| if self.is_queued { holding(data, self.claim.clone()) } else { data };
+        Poll::Ready(frame.map(|frame| frame.map(|frame| frame.map_data(hold))))
     }
 
     fn is_end_stream(&self) -> bool {
@@ -149,7 +155,19 @@ impl Drop for Download {
     fn drop(&mut self) {
         if let Some(lease) = self.lease.take().filter(|_| self.ended || self.body.is_end_stream()) {
             // The only other holder of the claim is an upload that is still being read.
-            self.origins.give_back(lease, Arc::strong_count(&self.claim) > 1);
+            self.origins.give_back(lease, Arc::strong_count(&*self.claim) > 1);
         }
     }
+}
+
+/// Bytes that keep a request in flight until they have been sent.
+pub(super) fn holding(bytes: Bytes, place: impl Send + 'static) -> Bytes {
+    struct Held<T>(Bytes, T);
+
+    impl<T> AsRef<[u8]> for Held<T> {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    Bytes::from_owner(Held(bytes, place))
 }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
-use super::body::{Download, Upload};
+use super::body::{Download, Upload, holding};
 use super::leg::{Leg, Tunnel};
 use super::origin::{Failure, Origins};
 use super::route::{Claim, LINGER};
@@ -153,8 +153,9 @@ impl Conversation {
             // It offers HTTP/3, which would only be refused.
             response.headers_mut().remove(ALT_SVC);
         }
-        Ok(response
-            .map(|body| Either::Left(Download::new(body, claim, lease, self.origins.clone()))))
+        Ok(response.map(|body| {
+            Either::Left(Download::new(body, claim, version, lease, self.origins.clone()))
+        }))
     }
 
     fn judge(&self, request: &Request<Incoming>) -> (Attempt, Verdict) {
@@ -278,18 +279,7 @@ fn turn_down(
             drop(place);
         }));
     }
-    own_reply(version, status, Bytes::from_owner(Held { text, _place: place }))
-}
-
-struct Held {
-    text: String,
-    _place: Arc<OwnedSemaphorePermit>,
-}
-
-impl AsRef<[u8]> for Held {
-    fn as_ref(&self) -> &[u8] {
-        self.text.as_bytes()
-    }
+    own_reply(version, status, holding(text.into(), place))
 }
 
 /// A response of the relay's own. Its text quotes the request, so it must never be taken for a page.

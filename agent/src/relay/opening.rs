@@ -41,10 +41,17 @@ pub(super) async fn carry(leg: Leg, mut client: Stream) -> io::Result<()> {
     if opening.is_empty() {
         return Ok(());
     }
+    // With no HTTP rule at the address, a request is another protocol, as it is to the kernel.
+    let is_unread = !leg.is_tunnel() && access.is_direct();
     let attempt = timeout(patience, async {
         io::Result::Ok(if may_open_tls(opening[0]) {
-            Some(leg.attempt(Speech::Tls, &server_name(&mut client, &mut opening).await?))
-        } else if any_protocol && !is_http(&mut client, &mut opening).await? {
+            let hello = read_hello(&mut client, &mut opening).await?;
+            Some(match hello.progress() {
+                Progress::Named => leg.attempt(Speech::Tls, hello.name()),
+                Progress::NotTls if any_protocol => leg.attempt(Speech::Other, &[]),
+                _ => leg.attempt(Speech::Tls, &[]),
+            })
+        } else if any_protocol && (is_unread || !is_http(&mut client, &mut opening).await?) {
             Some(leg.attempt(Speech::Other, &[]))
         } else {
             None
@@ -71,7 +78,8 @@ pub(super) async fn carry(leg: Leg, mut client: Stream) -> io::Result<()> {
                 Some((client, origin)) if claim.attempt.speech == Speech::Tls => {
                     splice::join(client, origin).await
                 }
-                _ => pass(rest, origin).await,
+                Some((client, origin)) => splice::copy(client, origin).await,
+                None => pass(rest, origin).await,
             }
         }
     }
@@ -109,8 +117,7 @@ async fn await_client(
     }
 }
 
-/// Reads the whole hello. The name is empty unless it is well-formed and has just one.
-async fn server_name(client: &mut Stream, opening: &mut Vec<u8>) -> io::Result<Vec<u8>> {
+async fn read_hello(client: &mut Stream, opening: &mut Vec<u8>) -> io::Result<Hello> {
     let mut hello = Hello::default();
     hello.feed(opening);
     while hello.progress() == Progress::More && opening.len() < BUFFER {
@@ -120,7 +127,7 @@ async fn server_name(client: &mut Stream, opening: &mut Vec<u8>) -> io::Result<V
         }
         hello.feed(&opening[start..]);
     }
-    Ok(if hello.progress() == Progress::Named { hello.name().to_vec() } else { Vec::new() })
+    Ok(hello)
 }
 
 async fn is_http(client: &mut Stream, opening: &mut Vec<u8>) -> io::Result<bool> {

@@ -130,5 +130,6 @@ impl Route {
 
 fn tune(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
+    SockRef::from(stream).set_out_of_band_inline(true)?;
     SockRef::from(stream).set_tcp_keepalive(&KEEPALIVE)
 }

@@ -1,10 +1,11 @@
-//! Joins two TCP sockets without copying what passes between them.
+//! Joins two TCP sockets, if it can without copying what passes between them.
 
 use std::cell::Cell;
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 
+use rustix::buffer::spare_capacity;
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 use socket2::SockRef;
 use tokio::io::Interest;
@@ -22,6 +23,28 @@ thread_local! {
 
 /// Returns once both have ended. It cannot get past TCP's urgent data, which TLS never sends.
 pub(super) async fn join(one: &TcpStream, other: &TcpStream) -> io::Result<()> {
+    tokio::try_join!(pour(one, other), pour(other, one)).map(drop)
+}
+
+/// The same for protocols that may send some, such as FTP's. It arrives as ordinary data.
+pub(super) async fn copy(one: &TcpStream, other: &TcpStream) -> io::Result<()> {
+    let pour = async |from: &TcpStream, to: &TcpStream| loop {
+        // A read stops short at urgent data, and tokio's own would then wait for more to come.
+        let read = || {
+            let mut bytes = Vec::with_capacity(BUFFER / 2);
+            rustix::io::read(from, spare_capacity(&mut bytes))?;
+            Ok(bytes)
+        };
+        let bytes = from.async_io(Interest::READABLE, read).await?;
+        if bytes.is_empty() {
+            return SockRef::from(to).shutdown(Shutdown::Write);
+        }
+        let mut left = &bytes[..];
+        while !left.is_empty() {
+            left =
+                &left[to.async_io(Interest::WRITABLE, || SockRef::from(to).send(left)).await?..];
+        }
+    };
     tokio::try_join!(pour(one, other), pour(other, one)).map(drop)
 }
 

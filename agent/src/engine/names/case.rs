@@ -63,6 +63,8 @@ impl Case<'_> {
         // What the kernel would have let through by address and port, had it not come here for a
         // neighbour's sake. Where a name is decrypted, an unknown one may lead to the same site.
         let passes = match speech {
+            // It was not read, and may hold requests that a rule now covers.
+            Speech::Other if self.flow.access.is_direct() && !at_destination.is_direct() => false,
             Speech::Other | Speech::Tunnel => shared.has(needed),
             _ if shared.has(Access::DECRYPT)
                 || self.name.as_ref().is_some_and(|name| self.network.has_http_rule(name)) =>

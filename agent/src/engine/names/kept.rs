@@ -1,13 +1,16 @@
 //! Keeps for the next daemon what the kernel does not hold: the aliases that led to each pin, and
 //! for a namespace, whose nftables table has no names, the pins themselves.
 
+use std::io;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use agent_common::Address;
+use tokio::task::JoinSet;
 
+use super::Names;
 use super::ledger::Ledger;
 use crate::datapath::Namespace;
 use crate::engine::{self, Footprint};
@@ -50,27 +53,45 @@ pub(super) async fn keep(ledger: Arc<Ledger>) {
     }
 }
 
-pub(super) fn restore_aliases(file: &Path) -> Option<Vec<(Name, Address, Via)>> {
-    let name = |text: String| Name::from_ascii(text.as_bytes());
-    let saved = engine::restore::<SavedAliases>(file).ok()?.into_iter();
-    let pairs = saved.filter_map(|(owner, ip, via)| {
-        Some((name(owner)?, ip.into(), via.into_iter().filter_map(name).collect()))
-    });
-    Some(pairs.collect())
-}
+impl Names {
+    /// Takes in the aliases that the last daemon left in `directory`, and keeps them for the next.
+    pub fn keep_aliases(
+        self: &Arc<Self>,
+        directory: &Path,
+        tasks: &mut JoinSet<()>,
+    ) -> io::Result<()> {
+        let file = directory.join("aliases.json");
+        if let Ok(saved) = engine::restore::<SavedAliases>(&file) {
+            let name = |text: String| Name::from_ascii(text.as_bytes());
+            let pairs = saved.into_iter().filter_map(|(owner, ip, via)| {
+                Some((name(owner)?, ip.into(), via.into_iter().filter_map(name).collect()))
+            });
+            self.ledger.recall(pairs.collect())?;
+        }
+        *self.aliases_file.lock() = Some(file);
+        let names = self.clone();
+        tasks.spawn(async move {
+            loop {
+                names.ledger.followed.notified().await;
+                let start = Instant::now();
+                names.save_aliases();
+                // A great many must not keep the engine busy.
+                tokio::time::sleep((PAUSE / 50).max(50 * start.elapsed())).await;
+            }
+        });
+        Ok(())
+    }
 
-/// Writes them down after each change.
-pub(super) async fn keep_aliases(ledger: Arc<Ledger>, file: PathBuf) {
-    loop {
-        ledger.followed.notified().await;
-        let (start, pairs) = (Instant::now(), ledger.aliased().into_iter());
+    pub fn save_aliases(&self) {
+        let file = self.aliases_file.lock();
+        let Some((file, pairs)) = file.as_ref().zip(self.ledger.aliased()) else { return };
         let texts = |via: Via| via.iter().map(Name::to_string).collect();
-        let saved: SavedAliases =
-            pairs.map(|(name, at, via)| (name.to_string(), at.into(), texts(via))).collect();
-        if let Err(error) = engine::save(&file, &saved) {
+        let saved: SavedAliases = pairs
+            .into_iter()
+            .map(|(name, at, via)| (name.to_string(), at.into(), texts(via)))
+            .collect();
+        if let Err(error) = engine::save(file, &saved) {
             tracing::warn!("after a restart, a new deny rule may miss an alias: {error:#}");
         }
-        // The two families' answers come together. A great many must not keep the engine busy.
-        tokio::time::sleep((PAUSE / 50).max(50 * start.elapsed())).await;
     }
 }

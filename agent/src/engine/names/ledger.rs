@@ -34,7 +34,7 @@ pub(super) struct Ledger {
     reviewed: watch::Sender<()>,
     /// Hears of each change to the kernel's pins.
     pub(super) written: Notify,
-    /// Hears of each pair that is reached by way of aliases.
+    /// Hears of each new pin, once any has been reached by way of aliases.
     pub(super) followed: Notify,
 }
 
@@ -43,6 +43,7 @@ struct Books {
     share: Share<'static>,
     hosts: Hosts,
     own_addresses: Vec<Address>,
+    has_had_aliases: bool,
 }
 
 /// The kernel's clock for pins. It counts time asleep.
@@ -57,6 +58,7 @@ impl Ledger {
             share: Share::new(&POOL),
             hosts: Hosts::default(),
             own_addresses: Vec::new(),
+            has_had_aliases: false,
         };
         Self {
             guard,
@@ -110,6 +112,7 @@ impl Ledger {
     /// Judges pairs that were taken over again, with the aliases that had led to them.
     pub(super) fn recall(&self, aliased: Vec<(Name, Address, Via)>) -> io::Result<()> {
         let books = &mut *self.books.lock();
+        books.has_had_aliases = true;
         aliased.into_iter().for_each(|(name, address, via)| books.pins.recall(&name, address, via));
         self.review(books, Vec::new())
     }
@@ -127,7 +130,8 @@ impl Ledger {
         let (ports, verdict) = judge(&self.policy.read(), &books.own_addresses, &pair);
         let Some(ports) = ports else { return Ok(verdict) };
         let changes = books.pins.pin(name, via, address, ports, stale, books.share.quota());
-        if !via.is_empty() {
+        books.has_had_aliases |= !via.is_empty();
+        if books.has_had_aliases {
             self.followed.notify_one();
         }
         self.write(books, changes).map(|()| verdict)
@@ -165,8 +169,10 @@ impl Ledger {
         self.books.lock().pins.earned().collect()
     }
 
-    pub(super) fn aliased(&self) -> Vec<(Name, Address, Via)> {
-        self.books.lock().pins.aliased().collect()
+    /// The pairs that were reached by way of aliases, unless none ever was.
+    pub(super) fn aliased(&self) -> Option<Vec<(Name, Address, Via)>> {
+        let books = self.books.lock();
+        books.has_had_aliases.then(|| books.pins.aliased().collect())
     }
 
     pub(super) fn is_own(&self, address: Address) -> bool {

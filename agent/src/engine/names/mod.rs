@@ -12,7 +12,7 @@ mod share;
 use std::io;
 use std::net::{TcpListener, UdpSocket};
 use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -56,6 +56,8 @@ pub struct Names {
     places: std::sync::OnceLock<relay::Places>,
     /// What the resolver was last told.
     config: Mutex<dns::Config>,
+    /// Held while it is written.
+    aliases_file: Mutex<Option<PathBuf>>,
 }
 
 impl Names {
@@ -75,6 +77,7 @@ impl Names {
             requests: Arc::new(Requests::new(ledger.clone(), log)),
             places: Default::default(),
             config: config.into(),
+            aliases_file: Mutex::default(),
             lookups,
             ledger,
         };
@@ -126,14 +129,6 @@ impl Names {
         self.resolver.serve(udp, tcp, tasks);
         tasks.spawn(self.clone().tend());
         tasks.spawn(kept::keep(self.ledger.clone()));
-    }
-
-    /// Takes in the aliases that the last daemon left in `directory`, and keeps them for the next.
-    pub fn keep_aliases(&self, directory: &Path, tasks: &mut JoinSet<()>) -> io::Result<()> {
-        let file = directory.join("aliases.json");
-        kept::restore_aliases(&file).map_or(Ok(()), |aliased| self.ledger.recall(aliased))?;
-        tasks.spawn(kept::keep_aliases(self.ledger.clone(), file));
-        Ok(())
     }
 
     /// Reads no more datagrams, and returns once the lookups that are under way are answered.

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use bytes::Bytes;
 use futures_util::stream;
 use http_body_util::combinators::BoxBody;
-use http_body_util::{BodyExt, Empty, StreamBody};
+use http_body_util::{BodyExt, Empty, Full, StreamBody};
 use hyper::body::{Frame, Incoming};
 use hyper::client::conn::{http1, http2};
 use hyper::service::service_fn;
@@ -287,6 +287,24 @@ async fn an_idle_http2_client_is_dropped() {
     let mut stream = rig.handshake(&rig.root(), "h2").await.unwrap();
     stream.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").await.unwrap();
     let _ = timeout(WAIT, stream.read_to_end(&mut Vec::new())).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_slow_http2_client_keeps_its_place_and_gets_the_end() {
+    let limits = Limits { patience: Duration::from_millis(900), requests: 1, ..LIMITS };
+    let rig = Secure::new(limits, "h2", "ok.example").await;
+    let io = TokioIo::new(rig.handshake(&rig.root(), "h2").await.unwrap());
+    let mut builder = http2::Builder::new(TokioExecutor::new());
+    let (sender, connection) = builder.initial_stream_window_size(100).handshake(io).await.unwrap();
+    tokio::spawn(connection);
+    let (mut client, sent) = (Client::Many(sender), Bytes::from(vec![7; 5000]));
+
+    let response =
+        client.send(Request::builder().method("POST"), "/", Full::new(sent.clone()).boxed()).await;
+    sleep(2 * limits.patience).await;
+
+    assert_eq!(client.get("/").await.status(), 503);
+    assert_eq!(response.into_body().collect().await.unwrap().to_bytes(), sent);
 }
 
 #[tokio::test]

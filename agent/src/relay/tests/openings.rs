@@ -44,7 +44,7 @@ async fn tls_passes_by_its_server_name() {
 #[tokio::test]
 async fn another_protocol_passes_where_the_port_is_open_to_any() {
     let rig = Rig::new(false).await;
-    *rig.sandbox.access.lock() = Access::TLS | Access::OTHER;
+    *rig.sandbox.access.lock() = Access::TLS | Access::OTHER | Access::RELAY;
     let (mut client, mut origin) = (rig.client("").await, rig.accept().await);
     origin.pass(&mut client, "220 the server speaks first\r\n").await;
     client.pass(&mut origin, "EHLO client\r\n").await;
@@ -52,6 +52,23 @@ async fn another_protocol_passes_where_the_port_is_open_to_any() {
     let (mut client, mut origin) =
         (rig.client("GET / HTTP/1.1\r\nHost: no.example\r\n\r\n").await, rig.accept().await);
     assert!(client.rest().await.starts_with("HTTP/1.1 403 "));
+    assert_eq!(origin.rest().await, "");
+}
+
+#[tokio::test]
+async fn what_the_kernel_would_pass_is_passed_whole() {
+    let rig = Rig::new(false).await;
+    *rig.sandbox.access.lock() = Access::TLS | Access::OTHER;
+    for opening in ["PRI * HTTP/2.0\r\n\r\n", "GET key\r\n", "PING", "\x16\0\0\0 a length"] {
+        let (mut client, mut origin) = rig.open(opening).await;
+        origin.pass(&mut client, "a reply").await;
+    }
+
+    let (mut client, mut origin) = rig.open("RETR file\r\n").await;
+    SockRef::from(&client.0).send_out_of_band(b"ab!").unwrap();
+    client.send("ABOR\r\n").await;
+    origin.expect("ab!ABOR\r\n").await;
+    client.0.shutdown().await.unwrap();
     assert_eq!(origin.rest().await, "");
 }
 

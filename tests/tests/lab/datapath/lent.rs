@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::net::TcpListener;
 
-use lab::{FAMILIES, Hello, Lab, OK, PATIENCE, Probe};
+use lab::{Errno, FAMILIES, Hello, Lab, OK, PATIENCE, Probe};
 use serde_json::json;
 
 const ALLOWED: &str = "ok.example.com";
@@ -69,13 +69,23 @@ fn a_zero_copy_send_is_refused_too_and_the_relay_keeps_the_rules() {
     assert!(socket.expect(&hello).is_err() && !wire.carried(ALLOWED));
     for family in FAMILIES {
         probe.echo(OK.at(family, 443), &hello).unwrap();
-        probe.echo(OK.at(family, 5432), b"\0\0\0\x08 not TLS").unwrap();
+        for other in [&b"\0\0\0\x08 not TLS"[..], b"PRI * HTTP/2.0\r\n", b"\x16\0\0\0 a length"] {
+            probe.echo(OK.at(family, 5432), other).unwrap();
+        }
         let other = probe.connect(OK.at(family, 443)).unwrap();
         other.send(b"\0 a secret").unwrap();
         assert_ne!(other.receive(1), Ok(vec![0]));
         assert!(probe.echo(OK.at(family, 443), Hello::to(UNLISTED)).is_err());
         assert!(probe.echo(OK.at(family, 5432), Hello::to(UNLISTED)).is_err());
     }
+
+    // A flow that the relay has not read must not outlive a rule that needs it read.
+    let unread = probe.connect(OK.both(5432)[0]).unwrap();
+    unread.echo("GET /a HTTP/1.1\r\n\r\n").unwrap();
+    let policy = "network = { allow = ['ok.example.com:5432'], deny = ['ok.example.com:5432/a'] }";
+    lab.write("/etc/egresswall/service.toml", policy);
+    daemon.root("reload").succeeds();
+    assert_eq!(unread.receive(1), Err(Errno(libc::ECONNRESET)));
     assert!(!wire.carried(UNLISTED) && !wire.carried("a secret"));
 }
 
