@@ -291,7 +291,7 @@ async fn an_idle_http2_client_is_dropped() {
 
 #[tokio::test]
 async fn a_slow_http2_client_keeps_its_place_and_gets_the_end() {
-    let limits = Limits { patience: Duration::from_millis(900), requests: 1, ..LIMITS };
+    let limits = Limits { patience: Duration::from_secs(2), requests: 1, ..LIMITS };
     let rig = Secure::new(limits, "h2", "ok.example").await;
     let io = TokioIo::new(rig.handshake(&rig.root(), "h2").await.unwrap());
     let mut builder = http2::Builder::new(TokioExecutor::new());
@@ -301,7 +301,7 @@ async fn a_slow_http2_client_keeps_its_place_and_gets_the_end() {
 
     let response =
         client.send(Request::builder().method("POST"), "/", Full::new(sent.clone()).boxed()).await;
-    sleep(2 * limits.patience).await;
+    sleep(limits.patience * 5 / 4).await;
 
     assert_eq!(client.get("/").await.status(), 503);
     assert_eq!(response.into_body().collect().await.unwrap().to_bytes(), sent);
