@@ -29,9 +29,10 @@ const ON_OLD_KERNEL: &[&str] = &[
     "sandbox::protected::policy_events",
 ];
 
-/// The tests that need a boot of their own, with Ubuntu's list of security modules.
+/// The tests that need a boot of their own: with Ubuntu's list of security modules, and with the
+/// kernel's memory closed to eBPF.
 const WITHOUT_BPF: &str = "without_bpf";
-const UBUNTUS_MODULES: &str = "lsm=landlock,lockdown,yama,integrity,apparmor";
+const ITS_OPTIONS: &str = "lsm=landlock,lockdown,yama,integrity,apparmor lockdown=confidentiality";
 
 pub fn all() -> Result<()> {
     setup::install(&[setup::BUILD, setup::EXAMPLE, setup::LAB, setup::VM])?;
@@ -61,7 +62,7 @@ fn on_old_kernel(tests: &Path, arguments: &[String]) -> Result<()> {
     }
     command.extend_from_slice(arguments);
     if arguments.iter().any(|filter| filter.contains(WITHOUT_BPF)) {
-        return vm::exec_with(UBUNTUS_MODULES, &command);
+        return vm::exec_with(ITS_OPTIONS, &command);
     }
     command.extend(["--skip", WITHOUT_BPF].map(String::from));
     vm::exec(&command)

@@ -158,7 +158,7 @@ impl Sandbox {
                 && host::has_bpf_lsm()
                 && match datapath.attach_unix(cgroup.as_fd(), &pins) {
                     Ok(()) => true,
-                    // The launcher then closes Unix sockets wholly, which only a new sandbox can do.
+                    // The launcher then closes Unix sockets by seccomp, which only a new sandbox can do.
                     Err(_) if is_new && outer.as_ref().is_none_or(|outer| !outer.unix_guarded) => {
                         false
                     }

@@ -108,3 +108,18 @@ fn lent_pages_pass_after_the_opening_and_where_no_name_is_checked() {
 
     assert!(sandbox.denials().is_empty());
 }
+
+#[test]
+#[ignore = "takes a kernel that is locked down"]
+fn without_bpf_reads_of_the_kernel_the_relay_checks_from_the_start() {
+    let lab = Lab::new();
+    let server = lab.internet.enter(|| TcpListener::bind(OK.both(443)[0])).unwrap();
+    let sandbox = lab.sandbox("--allow ok.example.com");
+    sandbox.resolve(ALLOWED);
+    let wire = lab.wire();
+
+    assert_eq!(swap(&lab, &sandbox, &server, 0), Hello::to(ALLOWED));
+
+    assert!(sandbox.echo(OK.both(443)[0], Hello::to(UNLISTED)).is_err());
+    assert!(wire.carried(ALLOWED) && !wire.carried(UNLISTED));
+}
