@@ -1,8 +1,9 @@
 //! `egresswall report` and `egresswall learn`
 
-use std::io::Write;
+use std::fs::File;
+use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
@@ -69,7 +70,11 @@ impl Report {
                     !file.is_symlink(),
                     "{name} is a link, and is not followed. Remove it, or use - for standard output"
                 );
-                let mut page = std::fs::File::options();
+                ensure!(
+                    is_replaceable(file).with_context(|| format!("cannot write {name}"))?,
+                    "{name} is no HTML page, and is left as it is. Name the page first: --html report.html"
+                );
+                let mut page = File::options();
                 page.write(true).create(true).truncate(true).custom_flags(libc::O_NOFOLLOW);
                 let written =
                     page.open(file).and_then(|mut page| page.write_all(digest.html().as_bytes()));
@@ -79,4 +84,16 @@ impl Report {
         };
         Ok(answer::give(Ok((text, ExitCode::SUCCESS))))
     }
+}
+
+/// Whether the file holds nothing, or a page.
+fn is_replaceable(file: &Path) -> io::Result<bool> {
+    if !file.metadata().is_ok_and(|file| file.len() != 0) {
+        return Ok(true);
+    }
+    let mut start = Vec::new();
+    File::open(file)?.take(1024).read_to_end(&mut start)?;
+    let start = String::from_utf8_lossy(&start).to_ascii_lowercase();
+    let start = start.trim_start_matches('\u{feff}').trim_start();
+    Ok(start.starts_with("<!doctype html") || start.starts_with("<html"))
 }

@@ -10,6 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::explain::explain;
 use super::{Engine, Sandbox, surroundings};
 use crate::datapath::Reports;
+use crate::events::Verdict;
 
 /// How often counts of repeats are collected.
 const TICK: Duration = Duration::from_secs(1);
@@ -64,7 +65,7 @@ fn run_first() {
 }
 
 fn flush(sandbox: &Sandbox, all: bool) {
-    sandbox.log.lose(sandbox.guard.take_lost());
+    sandbox.log.lose(Verdict::refused(sandbox.policy().mode), sandbox.guard.take_lost());
     sandbox.log.flush(all);
 }
 

@@ -2,7 +2,10 @@
 //!
 //! Stored events hold their advice only as words. All that reads those words back is here.
 
+use std::net::IpAddr;
+
 use super::Event;
+use crate::policy::Reason;
 
 const ADD: (&str, &str) = ("Add \"", "\" to network.allow.");
 const REQUEST: (&str, &str) = ("egresswall request ", " --reason '…'");
@@ -34,6 +37,12 @@ impl Event {
     pub fn fix_outside(&self) -> Option<String> {
         let fix = self.fix.as_ref()?;
         let rule = between(fix, REQUEST).and_then(|rule| shlex::split(rule)?.pop());
+        // Earlier releases advised a whole address, and the web's ports for any private name.
+        if self.reason == Some(Reason::PrivateAddress)
+            || rule.as_deref().or(between(fix, ADD)).is_some_and(|to| to.parse::<IpAddr>().is_ok())
+        {
+            return self.usual_fix();
+        }
         Some(rule.map_or_else(|| fix.clone(), |rule| [ADD.0, &rule, ADD.1].concat()))
     }
 }

@@ -16,7 +16,7 @@ const VERSION: u32 = 1;
 /// How much is kept of a text that the sandbox chose.
 const MAX_TEXT: usize = 256;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     Allow,
@@ -24,6 +24,13 @@ pub enum Verdict {
     WouldDeny,
     /// The hook left it to the agent's own prompt.
     Ask,
+}
+
+impl Verdict {
+    /// What a refusal comes to in this mode.
+    pub fn refused(mode: Mode) -> Self {
+        if mode == Mode::Audit { Self::WouldDeny } else { Self::Deny }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,6 +71,9 @@ pub struct Event {
     pub purpose: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<String>,
+    /// The allow rule that does not reach a private address. A lookup has no port, but this has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rule_text: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hint: Option<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -80,7 +90,7 @@ fn milliseconds<S: Serializer>(time: &Timestamp, out: S) -> Result<S::Ok, S::Err
 }
 
 impl Event {
-    fn new(verdict: Verdict) -> Self {
+    pub(super) fn new(verdict: Verdict) -> Self {
         Self {
             v: VERSION,
             time: Timestamp::UNIX_EPOCH,
@@ -100,6 +110,7 @@ impl Event {
             asked: None,
             purpose: None,
             rule: None,
+            rule_text: None,
             hint: None,
             quiet: false,
             count: 1,
@@ -115,10 +126,10 @@ impl Event {
 
     /// A denial, or in audit mode what would have been one.
     pub fn refused(mode: Mode, refusal: Refusal) -> Self {
-        let verdict = if mode == Mode::Audit { Verdict::WouldDeny } else { Verdict::Deny };
-        let mut event = Self { reason: Some(refusal.reason), ..Self::new(verdict) };
+        let mut event = Self { reason: Some(refusal.reason), ..Self::new(Verdict::refused(mode)) };
         if let Some(rule) = refusal.rule {
             (event.rule, event.hint, event.quiet) = (Some(rule.origin), rule.hint, rule.quiet);
+            event.rule_text = (refusal.reason == Reason::PrivateAddress).then_some(rule.text);
         }
         event
     }

@@ -1,6 +1,6 @@
 //! Folds repeats of an event into counts, and bounds how fast new ones are logged.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,9 @@ const MAX_KINDS: usize = 4096;
 /// The wait before a count of repeats is logged. It doubles each time, up to the longest.
 const FIRST_WAIT: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
+
+/// How many events of each verdict were not logged.
+pub(super) type Lost = BTreeMap<Verdict, u64>;
 
 /// What makes two events repeats of each other.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -65,7 +68,7 @@ pub(super) struct Folder {
     second: Option<Instant>,
     /// New denials and first uses in that second.
     new: [u32; 2],
-    lost: u64,
+    lost: Lost,
 }
 
 impl Folder {
@@ -84,7 +87,7 @@ impl Folder {
         }
         let new = &mut self.new[usize::from(event.is_denial())];
         if *new == NEW_PER_SECOND {
-            self.lost += event.count;
+            self.lose(event.verdict, event.count);
             return None;
         }
         *new += 1;
@@ -110,11 +113,13 @@ impl Folder {
         events
     }
 
-    pub(super) fn lose(&mut self, count: u64) {
-        self.lost += count;
+    pub(super) fn lose(&mut self, verdict: Verdict, count: u64) {
+        if count != 0 {
+            *self.lost.entry(verdict).or_default() += count;
+        }
     }
 
-    pub(super) fn take_lost(&mut self) -> u64 {
+    pub(super) fn take_lost(&mut self) -> Lost {
         std::mem::take(&mut self.lost)
     }
 }
@@ -152,6 +157,6 @@ mod tests {
         }
         assert_eq!(logged, 12 * u64::from(NEW_PER_SECOND));
         let repeats: u64 = folder.take_repeats(start, true).iter().map(|event| event.count).sum();
-        assert_eq!(logged + repeats + folder.take_lost(), 60_000);
+        assert_eq!(logged + repeats + folder.take_lost()[&Verdict::Deny], 60_000);
     }
 }

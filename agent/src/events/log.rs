@@ -8,9 +8,9 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::fold::Folder;
-use super::{Event, EventFile};
-use crate::policy::{Mode, Reason, Refusal};
+use super::fold::{Folder, Lost};
+use super::{Event, EventFile, Verdict};
+use crate::policy::Reason;
 
 /// A file that one sandbox or several write to.
 pub type Sink = Arc<Mutex<EventFile>>;
@@ -33,13 +33,13 @@ pub struct Log {
 struct Inner {
     folder: Folder,
     /// Each file, with the count of events that it has not taken.
-    sinks: Vec<(Sink, u64)>,
+    sinks: Vec<(Sink, Lost)>,
     counters: Counters,
 }
 
 impl Log {
     pub fn new(sandbox: &str, sinks: impl IntoIterator<Item = Sink>) -> Self {
-        let sinks = sinks.into_iter().map(|sink| (sink, 0)).collect();
+        let sinks = sinks.into_iter().map(|sink| (sink, Lost::new())).collect();
         let inner = Inner { folder: Folder::default(), sinks, counters: Counters::default() };
         Self { sandbox: sandbox.to_owned(), inner: inner.into() }
     }
@@ -64,8 +64,8 @@ impl Log {
     }
 
     /// Counts events that were lost before they got here.
-    pub fn lose(&self, count: u64) {
-        self.inner.lock().folder.lose(count);
+    pub fn lose(&self, verdict: Verdict, count: u64) {
+        self.inner.lock().folder.lose(verdict, count);
     }
 
     /// Logs the counts of repeats that are due, or with `all` every count, and of lost events.
@@ -74,18 +74,16 @@ impl Log {
         for event in inner.folder.take_repeats(Instant::now(), all) {
             self.publish(inner, event);
         }
-        let lost = inner.folder.take_lost();
-        if lost != 0 {
-            inner.counters.lost += lost;
-            self.publish(inner, self.overloaded(lost));
+        for (verdict, count) in inner.folder.take_lost() {
+            inner.counters.lost += count;
+            self.publish(inner, self.overloaded(verdict, count));
         }
-        for (sink, missed) in inner.sinks.iter_mut().filter(|(_, missed)| *missed != 0) {
-            let event = self
-                .overloaded(*missed)
-                .message("Events could not be written, and are only counted.");
-            if sink.lock().append(&event).is_ok() {
-                *missed = 0;
-            }
+        for (sink, missed) in &mut inner.sinks {
+            missed.retain(|&verdict, &mut count| {
+                let event = self.overloaded(verdict, count);
+                let event = event.message("Events could not be written, and are only counted.");
+                sink.lock().append(&event).is_err()
+            });
         }
     }
 
@@ -93,9 +91,8 @@ impl Log {
         self.inner.lock().counters.clone()
     }
 
-    fn overloaded(&self, count: u64) -> Event {
-        let refusal = Refusal { reason: Reason::Overloaded, rule: None };
-        let event = Event::refused(Mode::Enforce, refusal).count(count).worded();
+    fn overloaded(&self, verdict: Verdict, count: u64) -> Event {
+        let event = Event { reason: Some(Reason::Overloaded), count, ..Event::new(verdict) };
         Event { time: Timestamp::now(), sandbox: self.sandbox.clone(), ..event }
     }
 
@@ -108,7 +105,7 @@ impl Log {
         let mut written = true;
         for (sink, missed) in &mut inner.sinks {
             if sink.lock().append(&event).is_err() {
-                *missed += event.count;
+                *missed.entry(event.verdict).or_default() += event.count;
                 written = false;
             }
         }
@@ -126,6 +123,7 @@ fn label(reason: Reason) -> String {
 mod tests {
     use super::*;
     use crate::events::Tail;
+    use crate::policy::Mode;
 
     #[test]
     fn repeats_and_losses_reach_the_file_and_the_counters() {
@@ -142,9 +140,31 @@ mod tests {
         let denial = Event::refused(Mode::Enforce, Reason::NameNotAllowed.into()).host("a.example");
         (0..3).for_each(|_| log.record(denial.clone()));
         assert_eq!(logged(), [(Reason::NameNotAllowed, 1)]);
-        log.lose(7);
+        log.lose(Verdict::Deny, 7);
         log.flush(true);
         assert_eq!(logged(), [(Reason::NameNotAllowed, 2), (Reason::Overloaded, 7)]);
         assert_eq!((log.counters().denied["name_not_allowed"], log.counters().lost), (3, 7));
+    }
+
+    #[test]
+    fn what_is_only_counted_keeps_its_verdict() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("events.jsonl");
+        let file = EventFile::open(&path, rustix::process::geteuid().as_raw()).unwrap();
+        let log = Log::new("box", [Arc::new(file.into())]);
+        let audited = Event::refused(Mode::Audit, Reason::NameNotAllowed.into());
+        for port in 0..20_000 {
+            log.record(Event::allowed(None).port(port));
+            log.record(audited.clone().port(port));
+        }
+        log.flush(true);
+
+        let (mut tail, mut totals) = (Tail::open(&path).unwrap(), Lost::new());
+        while let Some(event) = tail.read().unwrap() {
+            assert!(!event.message.contains("enforced"), "{event}");
+            *totals.entry(event.verdict).or_default() += event.count;
+        }
+        assert_eq!(totals, [(Verdict::Allow, 20_000), (Verdict::WouldDeny, 20_000)].into());
+        assert!(log.counters().lost != 0 && log.counters().allowed == 20_000);
     }
 }

@@ -80,6 +80,36 @@ impl CommandRule {
     fn head(&self) -> &str {
         &self.glob[..self.head]
     }
+
+    /// How the rule differs from what its author will have meant.
+    fn misreading(&self) -> Option<String> {
+        let text = &self.cited.text;
+        if let Some(operator) = unquoted(text).find(|c| "|&;<>".contains(*c)) {
+            return Some(format!(
+                "matches \"{operator}\" only inside an argument, and never as a shell operator. \
+                 Write a rule for each command, or quote it."
+            ));
+        }
+        Some(format!(
+            "matches only a word with that \":\" in it. For any arguments, write {}.",
+            quoted(&format!("{} *", text.strip_suffix(":*")?.trim_end()))
+        ))
+    }
+}
+
+/// The characters that a shell would not take as they stand.
+fn unquoted(text: &str) -> impl Iterator<Item = char> {
+    let (mut quote, mut is_escaped) = (None, false);
+    text.chars().filter(move |&c| {
+        match (quote, c) {
+            _ if is_escaped => is_escaped = false,
+            (None | Some('"'), '\\') => is_escaped = true,
+            (None, '"' | '\'') => quote = Some(c),
+            (None, _) => return true,
+            (Some(open), _) => quote = quote.filter(|_| c != open),
+        }
+        false
+    })
 }
 
 pub(super) fn glob_matches(glob: &str, text: &str) -> bool {
@@ -101,13 +131,18 @@ impl Commands {
     }
 
     pub(super) fn warnings(&self) -> impl Iterator<Item = Warning> {
-        self.unsandboxed.iter().map(|rule| Warning {
+        let outside = self.unsandboxed.iter().map(|rule| {
+            let risk = "runs outside the sandbox, unfiltered. Whatever its arguments or the \
+                        project's files can make it do, the sandbox can do.";
+            (rule, risk.to_owned())
+        });
+        // A script's name often has a colon, and an allow rule that misses only costs a prompt.
+        let allow = self.allow.iter().filter(|rule| !rule.glob.contains("\0run\0"));
+        let rules = allow.chain(&self.deny).chain(&self.unsandboxed);
+        let misread = rules.filter_map(|rule| Some((rule, rule.misreading()?)));
+        outside.chain(misread).map(|(rule, what)| Warning {
             origin: rule.cited.origin.clone(),
-            message: format!(
-                "{} runs outside the sandbox, unfiltered. Whatever its arguments or the project's \
-                 files can make it do, the sandbox can do.",
-                quoted(&rule.cited.text)
-            ),
+            message: format!("{} {what}", quoted(&rule.cited.text)),
             at_run: false,
         })
     }
@@ -156,7 +191,7 @@ fn with_hint(value: Value) -> Result<(Value, Option<String>), Located> {
         let help = "Add it, as in { command = \"rm *\", hint = \"Use trash.\" }.";
         value.blame(Problem::new("this rule has no \"command\"", help))
     })?;
-    Ok((command, table.get("hint").map(super::compile::hint).transpose()?.flatten()))
+    Ok((command, table.get("hint").map(super::values::hint).transpose()?.flatten()))
 }
 
 #[cfg(test)]

@@ -7,18 +7,18 @@ use super::document::{self, Document, Table, Value};
 use super::error::{Error, Located, Problem};
 use super::filesystem::{Bases, Filesystem, State};
 use super::level::Level;
-use super::locator::{Hosts, Locator, Scheme};
+use super::locator::Scheme;
 use super::methods::Methods;
 use super::network::Network;
 use super::presets::Preset;
 use super::rule::{Effect, Place, Rule};
 use super::sources::Sources;
-use super::text::{printable, quoted};
+use super::text::printable;
+use super::values::{check_variable, hint, inbound, socket};
 use super::{Commands, Mode, Policy, Reviewer, proxy, warnings};
 
 const MOST_RULES: usize = 500_000;
 const MOST_PATHS: usize = 10_000;
-const LONGEST_HINT: usize = 1000;
 
 /// How much of a policy is wanted. A hook is started for every tool call, and needs little of it.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -78,7 +78,7 @@ pub(super) fn compile(sources: &Sources, extent: Extent) -> Result<Policy, Error
     draft.filesystem.ssh_agent = network.rules.iter().any(|rule| {
         rule.effect == Effect::Allow
             && rule.scheme == Some(Scheme::Ssh)
-            && network.shadow(rule).is_none()
+            && network.is_surely_open(rule)
     });
     let written = draft.own_mode.or(draft.included_mode);
     let audit = written.filter(|(mode, _)| *mode == Mode::Audit && sources.mode.is_none());
@@ -334,51 +334,6 @@ fn rule(value: Value, effect: Effect, context: &Context) -> Result<Rule, Located
     rule.quiet = table.flag("quiet")?;
     rule.hint = table.get("hint").map(hint).transpose()?.flatten().map(Into::into);
     Ok(rule)
-}
-
-/// A hint is shown as one line, however it was wrapped.
-pub(super) fn hint(value: Value) -> Result<Option<String>, Located> {
-    let words: Vec<_> = value.string()?.split_whitespace().collect();
-    let hint = words.join(" ");
-    if hint.chars().count() > LONGEST_HINT {
-        let message = format!("a hint holds at most {LONGEST_HINT} characters");
-        return Err(value.blame(Problem::new(message, "Shorten it.")));
-    }
-    Ok((!hint.is_empty()).then(|| printable(&hint)))
-}
-
-fn inbound(text: &str) -> Result<Prefix, Problem> {
-    match Locator::parse(text)? {
-        Locator { hosts: Hosts::Range(range), ports: None, path: None, .. } => Ok(range),
-        _ => Err(Problem::new(
-            format!("{} is not an address or a range", quoted(text)),
-            "Inbound entries take no name or port. Write one such as 192.168.1.0/24.",
-        )),
-    }
-}
-
-/// Takes a socket as `DOCKER_HOST` spells it, too.
-fn socket(text: &str) -> Result<&str, Problem> {
-    let text = text.trim();
-    if text.starts_with('@') {
-        return Err(Problem::new(
-            format!("{} is an abstract socket, which cannot be opened alone", quoted(text)),
-            "Have the service listen on a path, and name that.",
-        ));
-    }
-    Ok(text.strip_prefix("unix://").unwrap_or(text))
-}
-
-fn check_variable(name: &str, value: &str) -> Result<(), Problem> {
-    let is_word = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_';
-    let help = if name.is_empty() || !name.bytes().all(is_word) || value.contains('\0') {
-        "A name is letters, digits and \"_\", and a value holds no zero byte."
-    } else if name.starts_with("EGRESSWALL_") || matches!(name, "HOME" | "PATH") {
-        "HOME and PATH stay the caller's, and egresswall sets its own variables. Remove it."
-    } else {
-        return Ok(());
-    };
-    Err(Problem::new(format!("cannot set {}", quoted(name)), help))
 }
 
 fn state(value: Value, context: &Context) -> Result<State, Located> {

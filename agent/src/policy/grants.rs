@@ -7,9 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Problem};
 use super::locator::{Hosts, Locator};
+use super::network::includes;
+use super::rule::{Effect, Place, Rule};
 use super::sources::Sources;
 use super::text::{printable_path, quoted};
-use super::{Destination, Host, Policy, Reason, Refusal, RuleRef};
+use super::{Destination, Host, Name, Network, Policy, Reason, Refusal, RuleRef};
 
 const LONGEST_RULE: usize = 400;
 /// How long an engine has to end a grant.
@@ -31,7 +33,7 @@ impl Grant {
         let mut grant = Self { rule: typed.to_owned(), private: false, until: None, saved: false };
         if typed.len() <= LONGEST_RULE {
             grant.alone()?;
-            grant.rule = spelling(typed.trim())?;
+            grant.rule = spelling(typed.trim(), Locator::parse(typed)?);
         }
         if grant.rule.len() > LONGEST_RULE
             || !grant.rule.bytes().all(|byte| byte.is_ascii_graphic())
@@ -64,19 +66,32 @@ impl Grant {
         Policy::compile(&Sources { grants: vec![self.clone()], ..Sources::default() })
     }
 
-    /// The policy's verdict, where the rule is for one destination and would not widen an HTTP rule.
-    pub fn standing(&self, policy: &Policy) -> Option<Result<RuleRef, Refusal>> {
+    /// A rule that allows it, if the policy has open all that the grant would open.
+    pub fn needless(&self, policy: &Policy) -> Option<RuleRef> {
         let destination = Destination::parse(&self.rule).ok()?;
-        match (destination.decide(&policy.network), &destination.host) {
-            (Ok(_), Host::Name(name)) if policy.network.own.has_http_rule(name) => None,
-            (decision, _) => Some(decision.map(|(_, rule)| rule)),
-        }
+        let (_, rule) = destination.decide(&policy.network).ok()?;
+        let open = |network: &Network| match &destination.host {
+            Host::Name(name) => network.open_ports(name),
+            Host::Address(address) => network.open_ports_at(*address),
+        };
+        let may_widen =
+            matches!(&destination.host, Host::Name(name) if policy.network.own.has_http_rule(name));
+        let is_open = includes(&open(&policy.network), &open(&self.alone().ok()?.network));
+        (is_open && !may_widen).then_some(rule)
     }
 
     /// The deny rule that would leave the grant without effect.
     pub fn overruled(&self, policy: &Policy) -> Option<Refusal> {
-        self.standing(policy)?.err().filter(|refusal| refusal.reason == Reason::DeniedByRule)
+        let refusal = Destination::parse(&self.rule).ok()?.decide(&policy.network).err();
+        refusal.filter(|refusal| refusal.reason == Reason::DeniedByRule)
     }
+}
+
+/// An allow rule with its scheme and ports, for this name alone. None for an HTTP rule.
+pub fn rule_for_name(rule: &str, name: &Name) -> Option<String> {
+    Rule::parse(rule, Effect::Allow, Place::default()).ok().filter(|rule| rule.http.is_none())?;
+    let locator = Locator { hosts: Hosts::Exact(name.clone()), ..Locator::parse(rule).ok()? };
+    Some(spelling(rule.trim(), locator))
 }
 
 fn hosts(hosts: &Hosts) -> String {
@@ -89,8 +104,7 @@ fn hosts(hosts: &Hosts) -> String {
 }
 
 /// It leaves out the user of an `ssh://` rule, which means nothing and can look like a host.
-fn spelling(rule: &str) -> Result<String, Problem> {
-    let locator = Locator::parse(rule)?;
+fn spelling(rule: &str, locator: Locator) -> String {
     let scheme = locator.scheme.and(rule.split_once("://"));
     let scheme = scheme.map(|(scheme, _)| scheme.to_ascii_lowercase() + "://").unwrap_or_default();
     let usual = Locator::parse(&format!("{scheme}a")).ok().and_then(|bare| bare.ports);
@@ -103,7 +117,7 @@ fn spelling(rule: &str) -> Result<String, Problem> {
         };
     let hosts = hosts(&locator.hosts);
     let hosts = if hosts.contains(':') { format!("[{hosts}]") } else { hosts };
-    Ok([&scheme, &hosts, &ports, locator.path.unwrap_or_default()].concat())
+    [&scheme, &hosts, &ports, locator.path.unwrap_or_default()].concat()
 }
 
 /// As it is written in a policy.
@@ -152,7 +166,31 @@ impl Sources {
 
 #[cfg(test)]
 mod tests {
-    use super::Grant;
+    use super::{Grant, Policy};
+
+    #[test]
+    fn a_grant_is_needless_only_if_all_that_it_opens_is_open() {
+        for (allowed, asked, is_needless) in [
+            ("https://a.example", "a.example", false),
+            ("a.example", "tcp://a.example:443", false),
+            ("10.0.0.5:443", "10.0.0.5", false),
+            ("https://a.example:8443", "a.example:8443", false),
+            ("a.example:22", "ssh://a.example", false),
+            ("localhost:443", "localhost", false),
+            ("a.example/x", "a.example", false),
+            ("a.example", "a.example", true),
+            ("a.example", "a.example/x", true),
+            ("*.example", "https://a.example", true),
+            ("a.example:8080", "http://a.example:8080", true),
+            ("tcp://a.example:*", "a.example", true),
+            ("10.0.0.0/8", "10.0.0.5", true),
+            ("localhost:*", "localhost:5432", true),
+        ] {
+            let policy = Policy::from_text(&format!("network.allow = ['{allowed}']")).unwrap();
+            let found = Grant::new(asked).unwrap().needless(&policy);
+            assert_eq!(found.is_some(), is_needless, "{asked} under {allowed}");
+        }
+    }
 
     #[test]
     fn a_rule_has_one_spelling_and_only_a_plain_one_is_for_a_reviewer() {

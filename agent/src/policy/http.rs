@@ -173,6 +173,28 @@ impl Sites {
         self.sites.covering(name).flat_map(|site| site.allows.iter().copied())
     }
 
+    /// If HTTP deny rules leave no request of an allow rule on these ports, the last that it takes.
+    /// It looks at no more than `most`.
+    pub fn denier(
+        &self,
+        rules: &[Rule],
+        allow: &Rule,
+        ports: &Span<Access>,
+        most: usize,
+    ) -> Option<u32> {
+        let http = allow.http.as_ref()?;
+        let (path, mut left) = (http.path.folded(), http.methods);
+        let denies = self.sites.around(&allow.hosts).flat_map(|site| site.deny.around(&path, most));
+        denies.take(most).find(|number| {
+            if find(&self.spans[number], ports.first).is_some_and(|span| span.last >= ports.last)
+                && let Some(deny) = &rules[*number as usize].http
+            {
+                left = left.without(deny.methods);
+            }
+            left == Methods::NONE
+        })
+    }
+
     /// `whole` says that a rule with no path or methods allows the request.
     pub fn judge(&self, rules: &[Rule], request: &HttpRequest, whole: bool) -> Finding {
         let sites = self.sites.covering(request.name);

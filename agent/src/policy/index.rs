@@ -82,6 +82,17 @@ impl<T: Default> Patterns<T> {
         self.exact.get(name).into_iter().chain(self.wildcards(name))
     }
 
+    /// The patterns that cover every name of a pattern, the most specific first.
+    pub fn around<'a>(&'a self, hosts: &'a Hosts) -> impl Iterator<Item = &'a T> {
+        let (own, name) = match hosts {
+            Hosts::Exact(name) => (self.exact.get(name), Some(name)),
+            Hosts::Below(name) => (self.below.get(name), Some(name)),
+            Hosts::Public => (self.public.as_ref(), None),
+            Hosts::Range(_) => (None, None),
+        };
+        own.into_iter().chain(name.into_iter().flat_map(|name| self.wildcards(name)))
+    }
+
     fn wildcards<'a>(&'a self, name: &'a Name) -> impl Iterator<Item = &'a T> + Clone {
         let below = name.parents().filter_map(|parent| self.below.get(parent));
         below.chain(self.public.as_ref().filter(|_| name.is_public()))
@@ -161,13 +172,9 @@ impl Index {
         self.names.covering(name).map(Vec::as_slice)
     }
 
-    /// The layers that cover every subdomain of a name.
-    pub fn subdomains<'a>(&'a self, name: &'a Name) -> impl Iterator<Item = &'a Layer> + Clone {
-        self.names.below.get(name).into_iter().chain(self.names.wildcards(name)).map(Vec::as_slice)
-    }
-
-    pub fn public(&self) -> &Layer {
-        self.names.public.as_deref().unwrap_or_default()
+    /// The layers that cover every name of a pattern.
+    pub fn names<'a>(&'a self, hosts: &'a Hosts) -> impl Iterator<Item = &'a Layer> {
+        self.names.around(hosts).map(Vec::as_slice)
     }
 
     /// The layers that cover the whole of a range, the most specific first.

@@ -15,6 +15,9 @@ use super::rule::{Place, Rule};
 const SHOWN_RULES: usize = 4;
 /// HTTP/3 cannot be decrypted here, so a name that has to be gets none.
 const QUIC_PORT: u16 = 443;
+/// How many deny rules are held against one allow rule as a policy loads. With no bound, loading
+/// would cost the product of their numbers.
+const MOST_COMPARED: usize = 32;
 
 #[derive(Debug, Default)]
 pub(super) struct Level {
@@ -250,20 +253,30 @@ impl Level {
         Some(&self.rules[rule.spans().iter().rev().find_map(covering)?.rule as usize])
     }
 
-    /// The deny rule that leaves nothing of an allow rule.
+    /// The deny rule that leaves nothing of an allow rule, if one is quick to find.
     pub fn shadow(&self, rule: &Rule) -> Option<RuleRef> {
         let layers = self.layers(&rule.hosts);
-        let deny = rule.spans().iter().try_fold(0, |_, span| denier(layers.iter().copied(), span));
+        let deny = rule.spans().iter().try_fold(0, |_, span| {
+            match cover(layers.iter().copied(), span, MOST_COMPARED) {
+                Cover::Denied(deny) => Some(deny),
+                _ => self.sites.denier(&self.rules, rule, span, MOST_COMPARED),
+            }
+        });
         deny.map(|deny| self.cite(deny))
+    }
+
+    /// Whether it is quick to find a port of an allow rule that no rule denies.
+    pub fn is_surely_open(&self, rule: &Rule) -> bool {
+        let layers = self.layers(&rule.hosts);
+        let cover = |span| cover(layers.iter().copied(), span, MOST_COMPARED);
+        rule.spans().iter().map(cover).any(|cover| matches!(cover, Cover::Gap))
     }
 
     /// The layers that cover every one of the hosts.
     fn layers<'a>(&'a self, hosts: &'a Hosts) -> Vec<&'a Layer> {
         match hosts {
-            Hosts::Exact(name) => self.index.name(name).collect(),
-            Hosts::Below(name) => self.index.subdomains(name).collect(),
-            Hosts::Public => vec![self.index.public()],
             Hosts::Range(range) => self.index.range(*range).collect(),
+            _ => self.index.names(hosts).collect(),
         }
     }
 
@@ -327,16 +340,37 @@ fn open_ports<'a>(layers: impl Iterator<Item = &'a Layer>) -> Vec<Span<Access>> 
     })
 }
 
+/// What deny rules do to a span of ports.
+enum Cover {
+    /// Every port is denied, and the first by this rule.
+    Denied(u32),
+    Gap,
+    Unknown,
+}
+
+/// Follows at most `most` runs of denied ports.
+fn cover<'a, T>(
+    layers: impl Iterator<Item = &'a Layer> + Clone,
+    span: &Span<T>,
+    most: usize,
+) -> Cover {
+    let (mut next, mut first) = (span.first, None);
+    for _ in 0..most {
+        let mut found = layers.clone().filter_map(|layer| find(layer, next));
+        let Some(deny) = found.find(|span| span.value.denies()) else { return Cover::Gap };
+        let rule = *first.get_or_insert(deny.value.rule);
+        next = deny.last.max(deny.value.denied_to) + 1;
+        if next > span.last {
+            return Cover::Denied(rule);
+        }
+    }
+    Cover::Unknown
+}
+
 /// If deny rules cover every port of `span`, the one that covers its first.
 fn denier<'a, T>(layers: impl Iterator<Item = &'a Layer> + Clone, span: &Span<T>) -> Option<u32> {
-    let deny_at = |key| {
-        (layers.clone()).filter_map(|layer| find(layer, key)).find(|span| span.value.denies())
-    };
-    let first = deny_at(span.first)?;
-    let end = |span: &Span<Cell>| span.last.max(span.value.denied_to);
-    let mut covered = end(first);
-    while covered < span.last {
-        covered = end(deny_at(covered + 1)?);
+    match cover(layers, span, usize::MAX) {
+        Cover::Denied(rule) => Some(rule),
+        Cover::Gap | Cover::Unknown => None,
     }
-    Some(first.value.rule)
 }

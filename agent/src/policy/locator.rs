@@ -39,7 +39,7 @@ pub(super) struct Locator<'a> {
     /// The scheme was `ws` or `wss`.
     pub websocket: bool,
     /// The text without its user and path, in two parts.
-    bare: [&'a str; 2],
+    pub bare: [&'a str; 2],
 }
 
 impl<'a> Locator<'a> {

@@ -30,6 +30,7 @@ mod sources;
 mod tests;
 mod text;
 mod trust;
+mod values;
 mod warnings;
 
 use std::path::PathBuf;
@@ -44,7 +45,7 @@ pub use destination::{Destination, Host};
 pub use edit::{Amendment, replace_file};
 pub use error::{Error, Problem};
 pub use filesystem::{Filesystem, State, directory_in};
-pub use grants::Grant;
+pub use grants::{Grant, rule_for_name};
 pub use http::{HttpRefusal, HttpRequest};
 pub use name::Name;
 pub use network::{Network, Provenance, Reason, Refusal, RuleRef};

@@ -279,6 +279,15 @@ fn meet(a: Access, b: Access) -> Access {
     Access(common | (a | b).0 & (Access::RELAY | Access::DECRYPT).0)
 }
 
+/// Whether all that may be spoken on the ports of `inner` may be on those of `outer`.
+pub(super) fn includes(outer: &Ports, inner: &Ports) -> bool {
+    let missing = overlay(outer.spans(), inner.spans(), |outer, inner| {
+        let inner = inner?;
+        (inner.0 & !meet(outer.unwrap_or_default(), inner).0 != 0).then_some(())
+    });
+    missing.is_empty()
+}
+
 /// `None` if no port stays open.
 fn meet_ports(a: &Ports, b: &Ports) -> Option<Ports> {
     let spans = overlay(a.spans(), b.spans(), |a, b| {

@@ -120,6 +120,21 @@ impl Tree {
         node.values.push(value);
     }
 
+    /// Up to `most` values of the patterns that cover all that `pattern` does.
+    pub fn around(&self, pattern: &Pattern, most: usize) -> Vec<u32> {
+        let mut values: Vec<_> = self.values.iter().copied().take(most).collect();
+        let mut nodes = vec![self];
+        for segment in &pattern.0 {
+            let below = nodes.into_iter().flat_map(|node| {
+                [segment.as_ref().and_then(|text| node.named.get(text)), node.any.as_deref()]
+            });
+            nodes = below.flatten().take(most).collect();
+            let room = most - values.len();
+            values.extend(nodes.iter().flat_map(|node| &node.values).take(room));
+        }
+        values
+    }
+
     /// The first value that `wanted` accepts, among the patterns that cover `path`. Each segment
     /// that the pattern does not spell out has to be `free`.
     pub fn find(

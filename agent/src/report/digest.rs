@@ -73,8 +73,8 @@ pub(super) struct Tally {
 pub struct Digest {
     pub(super) sections: BTreeMap<Section, Tally>,
     sandboxes: BTreeSet<String>,
-    /// For each second, what was stopped or would have been, and what was allowed.
-    pub(super) seconds: BTreeMap<i64, [u64; 2]>,
+    /// For each second, the count of each verdict.
+    pub(super) seconds: BTreeMap<i64, [u64; 4]>,
 }
 
 /// A group, with all its text fit for a terminal.
@@ -115,7 +115,7 @@ impl Digest {
         add(&mut tally.total);
         let second = self.seconds.entry(time.as_second()).or_default();
         if section != Section::Quiet {
-            add(&mut second[usize::from(!event.is_denial())]);
+            add(&mut second[event.verdict as usize]);
         }
         if self.sandboxes.len() <= MOST_NAMES && !self.sandboxes.contains(&event.sandbox) {
             self.sandboxes.insert(event.sandbox.clone());

@@ -12,7 +12,8 @@ pub const TARGETS: &[Target] = &[
     Target { name: "settings", check: settings, seeds: || seeds([SETTINGS]) },
 ];
 
-const EVENTS: [&str; 3] = [
+const EVENTS: [&str; 4] = [
+    r#"{"v":1,"time":"2027-01-02T03:04:05Z","sandbox":"s","verdict":"deny","reason":"private_address","protocol":"dns","host":"a.example","rule_text":"tcp://*.example:52-54","count":1,"message":""}"#,
     r#"{"v":1,"time":"2027-01-02T03:04:05.678Z","sandbox":"s","verdict":"deny","reason":"port_not_allowed","protocol":"tcp","host":"a.example","ip":"192.0.2.1","port":81,"process":"<b>\u001b","count":18446744073709551615,"message":"No."}"#,
     r#"{"v":1,"time":"9999-01-02T03:04:05+01:00","sandbox":"s","verdict":"would_deny","reason":"private_address","protocol":"udp","ip":"::1","port":9,"count":0,"message":"","fix":"egresswall request 'a' --reason '…'"}"#,
     r#"{"v":1,"time":"1969-01-02T03:04:05Z","sandbox":"s","verdict":"ask","tool":"request","asked":"a","purpose":"b","method":"GET","path":"/","rule":"c","hint":"d","count":1,"message":"e"}"#,
@@ -45,7 +46,9 @@ fn event(line: &[u8]) {
 }
 
 fn lock(bytes: &[u8]) {
-    for source in locks::sources(&String::from_utf8_lossy(bytes)).filter(|to| !to.is_dns()) {
+    for source in
+        locks::sources("uv.lock", &String::from_utf8_lossy(bytes)).filter(|to| !to.is_dns())
+    {
         let grant = Grant::new(&source.rule()).unwrap();
         assert_eq!(grant.to_string(), format!("\"{}\"", grant.rule));
         assert!(!grant.rule.contains(['*', '/']) || grant.rule.matches('/').count() == 2);

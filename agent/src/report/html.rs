@@ -5,11 +5,20 @@ use horrorshow::{Raw, Render, html, owned_html};
 
 use super::digest::{Digest, Row, Section, minute};
 use super::{counted, grouped};
+use crate::events::Verdict;
 
 const MOST_ROWS: usize = 500;
 const MOST_BARS: i64 = 120;
 /// The spans that a bar may stand for, in seconds.
 const STEPS: [i64; 12] = [1, 5, 15, 30, 60, 120, 300, 600, 1800, 3600, 21_600, 86_400];
+
+/// The parts of a bar from the bottom up, each with its class and its words.
+const PARTS: [(Verdict, &str, &str); 4] = [
+    (Verdict::Deny, "stop", "denied"),
+    (Verdict::WouldDeny, "stop", "would be denied"),
+    (Verdict::Ask, "ask", "left to the prompt"),
+    (Verdict::Allow, "pass", "allowed"),
+];
 
 fn tone(section: Section) -> &'static str {
     match section {
@@ -70,17 +79,14 @@ impl Digest {
         let least = (last - first) / MOST_BARS + 1;
         let step = STEPS.into_iter().find(|step| *step >= least).unwrap_or(least);
         let start = first - first.rem_euclid(step);
-        let mut bars = vec![[0_u64; 2]; ((last - start) / step + 1).max(30) as usize];
+        let mut bars = vec![[0_u64; 4]; ((last - start) / step + 1).max(30) as usize];
         for (second, counts) in &self.seconds {
             for (sum, count) in bars[((second - start) / step) as usize].iter_mut().zip(counts) {
                 *sum = sum.saturating_add(*count);
             }
         }
-        let peak =
-            bars.iter().map(|[stopped, passed]| stopped.saturating_add(*passed)).max()?.max(1);
-        // One event has to show beside a flood.
-        let height =
-            move |count: u64| (count as f32 / peak as f32 * 96.0).max(count.min(1) as f32 * 2.0);
+        let peak = bars.iter().map(|bar| bar.iter().copied().fold(0, u64::saturating_add));
+        let peak = peak.max()?.max(1);
         let time = move |bar: usize| minute(start + bar as i64 * step);
         let span = match step {
             ..60 => counted(step, "second"),
@@ -90,21 +96,36 @@ impl Digest {
         Some(owned_html! {
             figure {
                 svg(viewBox = format!("0 0 {} 100", bars.len()), preserveAspectRatio = "none", role = "img", aria-label = "Events over time") {
-                    @ for (x, &[stopped, passed]) in bars.iter().enumerate() {
-                        g {
-                            title : format!("{}: {} denied, {} allowed", time(x), grouped(stopped), grouped(passed));
-                            rect(class = "stop", x = x, width = "0.85", y = 100.0 - height(stopped), height = height(stopped)) {}
-                            rect(class = "pass", x = x, width = "0.85", y = 100.0 - height(stopped) - height(passed), height = height(passed)) {}
-                        }
-                    }
+                    @ for (x, counts) in bars.iter().enumerate() { : bar(x, time(x), *counts, peak); }
                 }
                 figcaption {
                     span : time(0);
-                    span : format!("Denied in red, allowed in green. A bar is {span}; the tallest is {}.", grouped(peak));
+                    span : format!("Denied in red, left to the prompt in amber, allowed in green. A bar is {span}; the tallest is {}.", grouped(peak));
                     span : time(bars.len());
                 }
             }
         })
+    }
+}
+
+fn bar(x: usize, time: String, counts: [u64; 4], peak: u64) -> impl Render {
+    let (mut top, mut boxes, mut said) = (100.0, Vec::new(), Vec::new());
+    for (verdict, class, words) in PARTS {
+        if let count @ 1.. = counts[verdict as usize] {
+            // One event has to show beside a flood.
+            let height = (count as f32 / peak as f32 * 94.0).max(2.0);
+            top -= height;
+            boxes.push((class, top, height));
+            said.push(format!("{} {words}", grouped(count)));
+        }
+    }
+    owned_html! {
+        g {
+            title : format!("{time}: {}", said.join(", "));
+            @ for &(class, y, height) in &boxes {
+                rect(class = class, x = x, width = "0.85", y = y, height = height) {}
+            }
+        }
     }
 }
 

@@ -16,7 +16,7 @@ const MOST_NOTES: usize = 100;
 pub struct Learner {
     needs: BTreeMap<String, Use>,
     /// Names that resolved to a private address.
-    private: HashSet<String>,
+    private: HashSet<Host>,
     left_out: BTreeSet<String>,
     lost: u64,
 }
@@ -25,6 +25,8 @@ pub struct Learner {
 struct Use {
     /// Something was sent there, and the name was not merely looked up.
     connected: bool,
+    /// The name, if it is private. Only then can the rule be for more than one destination.
+    private: Option<Destination>,
     processes: BTreeSet<String>,
 }
 
@@ -36,6 +38,11 @@ impl Learner {
         }
         // Allowed requests are not logged one by one, so the rules are for whole hosts.
         event.reason.take_if(|reason| *reason == Reason::HttpNotAllowed);
+        let private = event.needs_private();
+        // With no ports to go by, it is a lookup like any other.
+        if event.reason == Some(Reason::PrivateAddress) && event.rule_that_allows().is_none() {
+            event.reason = None;
+        }
         let need = Need::of(&event);
         let is_full =
             |need: &Need| self.needs.len() >= MOST_NEEDS && !self.needs.contains_key(&need.to);
@@ -46,14 +53,15 @@ impl Learner {
         let is_metadata = event.ip.is_some_and(|ip| Scope::of(ip.into()) == Scope::Metadata);
         let Some(need) = need.filter(|_| !is_metadata) else {
             if self.left_out.len() < MOST_NOTES {
-                self.left_out.insert(event.message);
+                self.left_out.insert(event.ping_advice().unwrap_or(event.message));
             }
             return;
         };
-        if need.private {
-            self.private.extend(event.host.map(|host| host.to_ascii_lowercase()));
-        }
         let used = self.needs.entry(need.to).or_default();
+        if private {
+            used.private = event.host.and_then(|host| Destination::parse(&host).ok());
+            self.private.extend(used.private.as_ref().map(|to| to.host.clone()));
+        }
         used.connected |= event.protocol.as_deref() != Some("dns");
         if used.processes.len() < MOST_PROCESSES {
             used.processes.extend(event.process);
@@ -62,8 +70,8 @@ impl Learner {
 
     pub fn finish(self) -> Draft {
         let parsed = self.needs.into_iter().filter_map(|(to, used)| {
-            let destination = Destination::parse(&to).ok()?;
-            let private = self.private.contains(&destination.host.to_string());
+            let destination = Destination::parse(&to).ok().or(used.private.clone())?;
+            let private = self.private.contains(&destination.host);
             Some((Need { to, private }, destination, used))
         });
         let mut needs: Vec<_> = parsed.collect();

@@ -25,20 +25,17 @@ const NOT_THE_PROJECTS: &[&str] = &[
     "venv",
 ];
 /// A URL is a download if its line starts with one of these. Others are home pages and the like.
-const SOURCE_KEYS: &[&str] = &[
-    "resolved",
-    "resolution",
-    "source",
-    "remote",
-    "tarball",
-    "url =",
-    "{ url =",
-    "--index-url",
-    "--extra-index-url",
-    "-i ",
-    "git+",
-    "-e git+",
-];
+const SOURCE_KEYS: &[&str] = &["resolved", "resolution", "source", "remote", "tarball", "url ="];
+/// The same, anywhere in a line.
+const INLINE_KEYS: &[&str] = &["{ url =", "{url =", "git = ", "git: "];
+
+fn is_requirements(file: &str) -> bool {
+    file.starts_with("requirements") && file.ends_with(".txt")
+}
+
+fn is_pylock(file: &str) -> bool {
+    file.starts_with("pylock.") && file.ends_with(".toml")
+}
 
 fn preset_for(file: &str) -> Option<Preset> {
     let name = match file {
@@ -49,9 +46,8 @@ fn preset_for(file: &str) -> Option<Preset> {
         | "bun.lock"
         | "bun.lockb"
         | "package.json" => "npm",
-        "uv.lock" | "poetry.lock" | "pdm.lock" | "Pipfile.lock" | "pylock.toml"
-        | "pyproject.toml" => "pypi",
-        _ if file.starts_with("requirements") && file.ends_with(".txt") => "pypi",
+        "uv.lock" | "poetry.lock" | "pdm.lock" | "Pipfile.lock" | "pyproject.toml" => "pypi",
+        _ if is_requirements(file) || is_pylock(file) => "pypi",
         "Cargo.lock" | "Cargo.toml" => "cargo",
         "go.sum" | "go.mod" => "go",
         "Gemfile.lock" | "Gemfile" => "rubygems",
@@ -69,9 +65,14 @@ pub fn add_lock_files(draft: &mut Draft, project: &Path) {
         draft.preset(*preset, &shown(path));
         let mut bytes = Vec::new();
         match File::open(path).and_then(|file| file.take(LARGEST_FILE).read_to_end(&mut bytes)) {
-            Ok(_) => sources(&String::from_utf8_lossy(&bytes)).for_each(|source| {
-                hosts.entry(source.rule()).or_insert_with(|| (source, shown(path)));
-            }),
+            Ok(_) => {
+                let file = path.file_name().unwrap_or_default().to_string_lossy();
+                // Without its zeros, the UTF-16 that PowerShell writes has the same URLs.
+                bytes.retain(|&byte| byte != 0);
+                for source in sources(&file, &String::from_utf8_lossy(&bytes)) {
+                    hosts.entry(source.rule()).or_insert_with(|| (source, shown(path)));
+                }
+            }
             Err(error) => draft.note(format!("{} cannot be read: {error}.", shown(path))),
         }
     }
@@ -109,17 +110,33 @@ fn find(project: &Path) -> Vec<(PathBuf, Preset)> {
     found
 }
 
-pub(super) fn sources(text: &str) -> impl Iterator<Item = Destination> {
-    text.lines().filter_map(|line| {
-        let line = line.trim_start_matches([' ', '\t', '"', '\u{feff}']);
-        SOURCE_KEYS.iter().find(|key| line.starts_with(*key))?;
-        // Cargo's name for crates.io, which it does not contact.
-        if line.contains("github.com/rust-lang/crates.io-index") {
-            return None;
-        }
-        let start = ["https://", "http://", "ssh://"].iter().filter_map(|s| line.find(s)).min()?;
-        let url = line[start..].split(['"', '\'', ' ', '\t', ',', '}']).next()?;
-        let origin: Vec<_> = url.splitn(4, '/').take(3).collect();
-        Destination::parse(&origin.join("/")).ok()
+/// The hosts that a file of this name downloads from.
+pub(super) fn sources(file: &str, text: &str) -> impl Iterator<Item = Destination> {
+    let has_only_downloads = matches!(file, "Pipfile.lock" | "bun.lock" | "uv.lock")
+        || is_requirements(file)
+        || is_pylock(file);
+    let is_download = move |line: &&str| {
+        has_only_downloads
+            || SOURCE_KEYS.iter().any(|key| line.starts_with(key))
+            || INLINE_KEYS.iter().any(|key| line.contains(key))
+            || (file == "pyproject.toml" && line.contains(" @ "))
+    };
+    let lines = text.lines().filter(|line| line.contains("://")).map(|line| {
+        let line = line.trim_start_matches([' ', '\t', '"', '\u{feff}', '\u{fffd}']);
+        let is_comment = |at: &usize| *at == 0 || line[..*at].ends_with([' ', '\t']);
+        &line[..line.match_indices('#').map(|(at, _)| at).find(is_comment).unwrap_or(line.len())]
+    });
+    // Cargo's name for crates.io, which it does not contact.
+    let lines = lines.filter(|line| !line.contains("github.com/rust-lang/crates.io-index"));
+    lines.filter(is_download).flat_map(origins)
+}
+
+fn origins(line: &str) -> impl Iterator<Item = Destination> {
+    line.match_indices("://").filter_map(|(at, _)| {
+        let scheme = ["https", "http", "ssh"].into_iter().find(|end| line[..at].ends_with(end))?;
+        let authority = line[at + 3..].split(['/', '"', '\'', ' ', '\t']).next()?;
+        // A user name may be a variable, as in `${TOKEN}@`.
+        let host = authority.rsplit('@').next()?.split([',', '}', ';', '\\']).next()?;
+        Destination::parse(&format!("{scheme}://{host}")).ok()
     })
 }

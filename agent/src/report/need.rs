@@ -20,8 +20,10 @@ impl Need {
             return None;
         }
         let to = event.rule_that_allows()?;
-        Destination::parse(&to).ok().filter(|destination| !destination.is_dns())?;
-        Some(Self { to, private: event.reason == Some(Reason::PrivateAddress) })
+        // What is made from a policy's own rule is valid, and may span ports.
+        let is_valid = (event.reason == Some(Reason::PrivateAddress) && event.port.is_none())
+            || Destination::parse(&to).is_ok_and(|destination| !destination.is_dns());
+        is_valid.then(|| Self { to, private: event.needs_private() })
     }
 }
 

@@ -173,3 +173,107 @@ fn hostile_text_stays_text_in_a_report() {
     }
     assert!(!desk.run("report --html - e.jsonl").is(0, "&lt;script&gt;").out.contains("<script"));
 }
+
+#[test]
+fn init_lists_the_hosts_of_each_kind_of_lock_file() {
+    let requirements = "# https://no.example\r\nfoo @ https://1.example/foo.zip # https://no.example\r\n\
+        git+https://2.example/a.git#egg=a\n--find-links https://3.example\n-f https://4.example/w\n\
+        https://5.example/a.whl\n--index-url=https://${USER}:${TOKEN}@6.example/simple\n";
+    let wide = "\u{feff}-f https://1.example\r\n".encode_utf16().flat_map(u16::to_le_bytes);
+    for (file, text, hosts) in [
+        ("requirements.txt", Vec::from(requirements), 6),
+        ("requirements-dev.txt", wide.collect(), 1),
+        ("Pipfile.lock", "\"url\": \"https://1.example/simple\",\n\"git\": \"https://2.example/a\"".into(), 2),
+        ("bun.lock", r#"    "a": ["a@https://1.example/a.tgz", {}], "b": ["b@1.0.0", "https://2.example/b.tgz"],"#.into(), 2),
+        ("pylock.toml", "index = 'https://1.example'\nwheels = [{ name = 'a', url = 'https://2.example/a' }, { url = 'https://3.example/b' }]".into(), 3),
+        ("uv.lock", "sdist = { url = \"https://1.example/a.tgz\" }".into(), 1),
+        ("pyproject.toml", "homepage = 'https://no.example'\ndependencies = ['a @ git+https://1.example/a']".into(), 1),
+        ("Cargo.toml", "repository = 'https://no.example'\na = { git = 'https://1.example/a' }".into(), 1),
+    ] {
+        let desk = Desk::new();
+        desk.write(&format!("project/{file}"), text);
+        let answer = desk.run("init --print");
+        for host in 1..=hosts {
+            answer.is(0, &format!("{file} downloads from \"{host}.example\""));
+        }
+        assert_eq!(answer.out.matches("downloads from").count(), hosts, "{}", answer.out);
+    }
+}
+
+#[test]
+fn learn_marks_each_name_that_was_used_at_a_private_address() {
+    let desk = Desk::new();
+    desk.write("project/e.jsonl", events(json!([
+        {"host": "db.corp.example", "protocol": "dns", "port": null},
+        {"host": "db.corp.example", "ip": "10.0.0.5", "port": 5432},
+        {"host": "git.corp.example", "ip": "fd00::5", "verdict": "allow", "reason": null},
+        {"host": "mq.corp.example", "ip": "10.0.0.6", "protocol": "dns", "port": null, "reason": "private_address", "rule_text": "*.corp.example:81-89"},
+        {"host": "nas.internal", "ip": "10.0.0.7"},
+        {"host": "old.corp.example", "ip": "10.0.0.8", "protocol": "dns", "port": null, "reason": "private_address"},
+        {"host": "www.corp.example", "ip": "10.0.0.5", "verdict": "deny", "reason": "server_name_not_allowed"},
+    ])));
+    let private = |to| json!({"to": to, "private": true});
+    assert_eq!(
+        settings(&desk.run("learn e.jsonl").out)["network"]["allow"],
+        json!([
+            private("db.corp.example:5432"),
+            private("git.corp.example"),
+            private("mq.corp.example:81-89"),
+            "nas.internal",
+            private("old.corp.example"),
+            "www.corp.example",
+        ])
+    );
+    desk.run("report e.jsonl").is(0, r#"{ to = "mq.corp.example:81-89", private = true }"#);
+}
+
+#[test]
+fn no_advice_opens_more_than_was_tried_even_from_an_earlier_log() {
+    let desk = Desk::new();
+    let request = |rule| format!("egresswall request {rule} --reason '…'");
+    desk.write(
+        "project/e.jsonl",
+        events(json!([
+            {"host": "203.0.113.7", "port": 80, "protocol": "http", "fix": request("203.0.113.7")},
+            {"host": "[2001:db8::7]", "port": 80, "protocol": "http"},
+            {"host": "203.0.113.8", "port": null, "protocol": "dns", "fix": request("203.0.113.8")},
+            {"ip": "203.0.113.9", "port": null, "protocol": "icmp", "fix": request("203.0.113.9")},
+            {"ip": "203.0.113.10", "host": "a.example", "port": null, "protocol": "icmp"},
+        ])),
+    );
+    let ping = "\"203.0.113.9\", which opens every port";
+    assert_eq!(
+        settings(&desk.run("learn e.jsonl").is(0, ping).out)["network"]["allow"],
+        json!(["203.0.113.7:80", "[2001:db8::7]:80"])
+    );
+    let report = desk.run("report e.jsonl");
+    report.is(0, ping).is(0, "allow:   \"203.0.113.7:80\"");
+    assert!(report.out.matches("allow:").count() == 2 && !report.out.contains("Add "));
+
+    let fix = r#"Add { to = "db.example", private = true } to network.allow."#;
+    desk.write("project/e.jsonl", events(json!([
+        {"host": "db.example", "ip": "10.0.0.5", "protocol": "dns", "port": null, "reason": "private_address", "fix": fix},
+    ])));
+    assert!(!desk.run("report e.jsonl").is(0, "Set private = true").out.contains("to = "));
+}
+
+#[test]
+fn a_page_replaces_only_a_page_and_counts_each_verdict_as_itself() {
+    let desk = Desk::new();
+    let log = events(
+        json!([{"verdict": "ask"}, {"count": 2}, {"verdict": "allow", "reason": "overloaded", "count": 3}]),
+    );
+    for file in ["night.log", "a.json"] {
+        desk.write(&format!("project/{file}"), &log);
+        desk.run(&format!("report --html ./{file} night.log")).is(2, "is left as it is");
+        assert_eq!(fs::read_to_string(desk.path(&format!("project/{file}"))).unwrap(), log);
+    }
+    desk.write("project/page", "");
+    for _ in 0..2 {
+        desk.run("report --html page night.log").is(0, "Wrote page");
+    }
+    let page = fs::read_to_string(desk.path("project/page")).unwrap();
+    for bar in [": 1 left to the prompt<", ": 2 would be denied<", ": 3 allowed<"] {
+        assert!(page.contains(bar), "no {bar:?} in {page}");
+    }
+}

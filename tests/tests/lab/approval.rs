@@ -79,6 +79,7 @@ fn an_unattended_request_is_refused_at_once_and_kept() {
     );
     says(&sandbox, "egresswall request shop.example.com --reason x", 1, "Use shop.test.");
     says(&sandbox, "egresswall request ok.example.com --reason x", 0, "allowed already");
+    says(&sandbox, "egresswall request tcp://ok.example.com:443 --reason x", 1, "Nobody is there");
     says(&sandbox, "egresswall request 'a b' --reason x", 2, "holds a space");
     says(&sandbox, CURL, 6, "");
     sandbox
@@ -86,7 +87,7 @@ fn an_unattended_request_is_refused_at_once_and_kept() {
         .stderr_has("It said: the docs")
         .stderr_has("Add \"other.example.com\" to network.allow.");
     let report = lab.egresswall("report /srv/e.jsonl").succeeds();
-    report.stdout_has("not approved (1)\n  1  other.example.com").stdout_has("it said: the docs");
+    report.stdout_has("not approved (2)\n  1  other.example.com").stdout_has("it said: the docs");
     lab.egresswall("request a.example --reason x").exits(2).stderr_has("egresswall allow");
 }
 

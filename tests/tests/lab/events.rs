@@ -158,3 +158,20 @@ fn the_summary_at_exit_says_each_thing_once() {
     assert_eq!(run.stderr.matches("ok.example.com is not in").count(), 1, "{run}");
     run.stderr_has("egresswall: 2 denials").stderr_has("(2 times)");
 }
+
+/// The address appears only in answers. Nothing is sent to it.
+#[test]
+fn what_is_learnt_of_a_private_name_lets_it_resolve() {
+    let lab = Lab::new();
+    lab.dns("host-record=db.example.com,10.1.2.3");
+    let ask = "dig +short db.example.com";
+    for (log, flags, to) in [
+        ("audit.jsonl", "--mode audit", "db.example.com"),
+        ("enforce.jsonl", "--allow db.example.com:5432", "db.example.com:5432"),
+    ] {
+        lab.run(format!("{flags} --events {log}"), ask).succeeds();
+        let draft = lab.egresswall(format!("learn {log}")).succeeds();
+        let draft = draft.stdout_has(&format!("{{ to = \"{to}\", private = true }}"));
+        lab.run(lab.policy(&draft.stdout), ask).succeeds().stdout_has("10.1.2.3");
+    }
+}

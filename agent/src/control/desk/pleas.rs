@@ -58,7 +58,8 @@ impl Server {
                 let tool = event.tool.clone().filter(|tool| !OURS.contains(&tool.as_str()));
                 let tool = tool.or(Some("hook".to_owned()));
                 // With a process, it would read as something that the kernel saw.
-                let event = Event { pid: None, process: None, asked: None, ..*event };
+                let event =
+                    Event { pid: None, process: None, asked: None, rule_text: None, ..*event };
                 self.log_within_budget(sandbox, Event { v: 1, tool, count: 1, ..event });
             }
             Plea::Outside { words } => {
@@ -88,7 +89,7 @@ impl Server {
     fn log_within_budget(&self, sandbox: &Sandbox, event: Event) {
         match self.desk(sandbox).affords(&event) {
             true => sandbox.log.record_each(event),
-            false => sandbox.log.lose(1),
+            false => sandbox.log.lose(event.verdict, 1),
         }
     }
 
@@ -99,11 +100,11 @@ impl Server {
         purpose: String,
     ) -> Ruling {
         let policy = sandbox.policy();
-        let (ruling, refusal) = match grant.standing(&policy) {
-            Some(Ok(rule)) => {
-                return Ruling::Allow(format!("It is allowed already, by {}.", rule.origin));
-            }
-            Some(Err(refusal)) if refusal.reason == Reason::DeniedByRule => {
+        if let Some(rule) = grant.needless(&policy) {
+            return Ruling::Allow(format!("It is allowed already, by {}.", rule.origin));
+        }
+        let (ruling, refusal) = match grant.overruled(&policy) {
+            Some(refusal) => {
                 let hint = refusal.rule.as_ref().and_then(|rule| rule.hint.as_ref());
                 let hint =
                     hint.map(|hint| format!(" The policy's hint: {hint}")).unwrap_or_default();
@@ -114,7 +115,7 @@ impl Server {
                     refusal,
                 )
             }
-            _ => {
+            None => {
                 let topic = Topic::Network { rule: grant.rule.clone() };
                 (self.ask(sandbox, topic, purpose.clone()).await, Reason::NotApproved.into())
             }

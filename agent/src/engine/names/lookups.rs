@@ -13,7 +13,7 @@ use super::ledger::{self, Ledger};
 use crate::dns::{Denial, Gate};
 use crate::events::{Event, Log};
 use crate::pins::Via;
-use crate::policy::{Mode, Name, Policy, Reason, Refusal};
+use crate::policy::{Mode, Name, Policy, Reason, Refusal, Scope};
 
 /// Puts an unlisted name to a person, if there is one to ask. The future ends when they have decided
 /// or the time is up.
@@ -41,7 +41,17 @@ impl Gate for Lookups {
         address: Address,
         stale: Duration,
     ) -> io::Result<Result<(), Refusal>> {
-        self.ledger.pin(name, via, address, stale)
+        let verdict = self.ledger.pin(name, via, address, stale)?;
+        // Only audit mode resolves an unlisted name. A plain rule for this one would not do.
+        if verdict.as_ref().is_err_and(|refusal| refusal.reason == Reason::NameNotAllowed)
+            && self.ledger.policy().mode == Mode::Audit
+            && !name.is_local()
+            && (Scope::of(address) == Scope::Private || self.ledger.is_own(address))
+        {
+            let event = Event::refused(Mode::Audit, Reason::PrivateAddress.into());
+            self.log.record(event.protocol("dns").host(name.as_str()).ip(address));
+        }
+        Ok(verdict)
     }
 
     fn generation(&self) -> u64 {

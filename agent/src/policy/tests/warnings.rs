@@ -95,3 +95,69 @@ fn denied_ports_add_up_only_where_they_adjoin() {
         assert_eq!(policy.network.lookup(&super::name("a.example")).is_err(), is_shadowed);
     }
 }
+
+#[test]
+fn an_http_rule_is_called_dead_only_if_all_its_requests_are_denied() {
+    let only = |to, method| format!("{{ to = '{to}', methods = ['{method}'] }}");
+    let (get, post) = (only("a.example/x", "GET"), only("a.example", "POST"));
+    let both = "{ to = 'a.example/x/y', methods = ['GET', 'POST'] }";
+    for (allow, deny, dead) in [
+        ("a.example/admin/x", &["a.example/admin"][..], true),
+        ("a.example/Admin", &["*.example/admin"], true),
+        ("*.a.example/x/*/z", &["*.a.example/*/*"], true),
+        ("a.example/x", &["https://a.example/x", "a.example:80"], true),
+        (both, &[&get, &post], true),
+        (both, &[&get], false),
+        ("a.example/x", &[&get], false),
+        ("a.example/admin", &["a.example/admin/x"], false),
+        ("a.example/*/x", &["a.example/admin"], false),
+        ("a.example/x", &["https://a.example/x"], false),
+        ("*.a.example/x", &["b.a.example/x"], false),
+        ("a.example", &["a.example/x"], false),
+    ] {
+        let found = warnings(allow, deny);
+        let is_dead = found.iter().any(|text| text.contains("allows nothing"));
+        assert_eq!(is_dead, dead, "{allow} {deny:?}");
+    }
+}
+
+#[test]
+fn a_long_walk_over_denied_ports_is_cut_short_and_opens_nothing() {
+    let deny = (1000..1100).map(|port| format!("*.{}example:{port}", ["a.", ""][port % 2]));
+    let deny: Vec<_> = deny.collect();
+    let deny: Vec<_> = deny.iter().map(String::as_str).collect();
+    for (ports, warns, has_agent, resolves) in [
+        ("1000-1009", true, false, false),
+        ("1090-1100", false, true, true),
+        ("1000-1099", false, false, false),
+        ("1000-1100", false, false, true),
+    ] {
+        let policy = policy(&document(&[&format!("ssh://h.a.example:{ports}")], &deny));
+        let is_open = policy.network.lookup(&super::name("h.a.example")).is_ok();
+        assert_eq!(
+            (!policy.warnings.is_empty(), policy.filesystem.ssh_agent, is_open),
+            (warns, has_agent, resolves),
+            "{ports}"
+        );
+    }
+}
+
+#[test]
+fn a_command_rule_that_reads_as_something_else_is_named() {
+    for (list, rule, advice) in [
+        ("deny", "git push:*", Some("write \"git push *\"")),
+        ("deny", "rm -rf:*", Some("write \"rm -rf *\"")),
+        ("allow", "npm test:*", Some("write \"npm test *\"")),
+        ("deny", "curl *|sh", Some("\"|\" only inside")),
+        ("deny", "cd 'a b';rm *", Some("\";\" only inside")),
+        ("deny", "echo *>>.bashrc", Some("\">\" only inside")),
+        ("deny", "grep 'a|b' *", None),
+        ("deny", r"find * -exec * \;", None),
+        ("deny", "rake 'db:*'", None),
+        ("allow", "npm run test:*", None),
+    ] {
+        let found = policy(&format!("commands.{list} = [{rule:?}]")).warnings;
+        assert_eq!(found.len(), usize::from(advice.is_some()), "{rule}");
+        assert!(advice.is_none_or(|advice| found[0].message.contains(advice)), "{found:?}");
+    }
+}
