@@ -357,7 +357,7 @@ fn state(value: Value, context: &Context) -> Result<State, Located> {
         name: name.to_owned(),
         path: path.map_err(|p| value.blame(p))?,
         file: table.flag("file")?,
-        per_project: table.flag("per_project")?,
+        shared: strings("shared")?,
         seed: strings("seed")?,
         read_only: strings("read_only")?,
     })

@@ -29,7 +29,7 @@ const SCHEMA: [(&str, &[&str]); 9] = [
     (FILESYSTEM, &["allow_write", "deny_write", "allow_read", "deny_read", "sockets"]),
     (ALLOW_RULE, &["to", "private", "methods"]),
     (DENY_RULE, &["to", "hint", "quiet", "methods"]),
-    (STATE, &["path", "file", "per_project", "seed", "read_only"]),
+    (STATE, &["path", "file", "seed", "shared", "read_only"]),
     (COMMANDS, &["allow", "deny", "unsandboxed"]),
     (COMMAND_RULE, &["command", "hint"]),
     (REVIEWER, &["command", "timeout", "tools"]),

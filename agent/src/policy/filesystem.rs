@@ -58,8 +58,8 @@ pub struct State {
     pub path: PathBuf,
     /// The path is one file, and its copy starts as the real one.
     pub file: bool,
-    /// Each project has its own copy, even though there is a `seed`.
-    pub per_project: bool,
+    /// If there are any, only these directories are shared between projects.
+    pub shared: Vec<String>,
     /// Files or directories copied from the real one when missing or older.
     pub seed: Vec<String>,
     /// Files or directories of the real one that are shown read-only.

@@ -35,6 +35,7 @@ mod plan;
 mod protected;
 mod review;
 mod seccomp;
+mod seed;
 mod state;
 mod supervise;
 mod sys;

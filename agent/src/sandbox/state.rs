@@ -3,22 +3,22 @@
 //! Sandboxes write to the copies, perhaps at this moment, so no symlink in one is ever followed.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, DirBuilder, File, Metadata, Permissions};
-use std::io::{self, Read};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use data_encoding::HEXLOWER;
 use sha2::{Digest, Sha256};
 
-use super::credentials::is_login;
 use super::layout::Layout;
 use super::mounts::locate;
-use super::paths::{End, children, resolve, within};
+use super::paths::{End, resolve};
 use super::plan::Places;
+use super::seed;
 use super::view::{Cover, Source};
 use crate::policy::{State, printable_path, trust_store};
 
@@ -71,19 +71,17 @@ pub fn mount(
             .for_each(|step| layout.pin(step));
         layout.mount(&resolved, Source::Writable(copy.clone()));
         if state.file {
-            seed_in_place(&real, &copy).with_context(failed)?;
+            seed::in_place(&real, &copy).with_context(failed)?;
             continue;
         }
-        let directory = locate(&copy).with_context(failed)?;
-        // Earlier releases had one copy for all projects, and its conversations must not vanish.
-        let is_new = state.per_project && children(&copy).next().is_none();
-        let former = is_new.then(|| place_of_copy(state, None).join(label(&real)));
+        let (shared, own): (Vec<_>, Vec<_>) =
+            state.seed.iter().partition(|name| state.shared.contains(name));
+        seed::all(&real, &own, &copy, &mut layout.displaced).with_context(failed)?;
+        if !state.shared.is_empty() {
+            let common = share(layout, state, &real, &copy).with_context(failed)?;
+            seed::all(&real, &shared, &common, &mut layout.displaced).with_context(failed)?;
+        }
         for name in &state.seed {
-            let former = former.iter().map(|former| former.join(name));
-            for source in former.filter(|path| !path.is_symlink()).chain([real.join(name)]) {
-                seed(&source, &directory, is_login(name), &mut layout.displaced)
-                    .with_context(failed)?;
-            }
             layout.aliases.push((real.join(name), resolve(&real.join(name)).real));
         }
         for name in &state.read_only {
@@ -122,7 +120,7 @@ pub fn hide_store(layout: &mut Layout, places: &Places) -> Result<()> {
 fn make_both(state: &State, real: &Path, places: &Places) -> io::Result<PathBuf> {
     // What one project plants must not run under another's policy. A login is shared all the same
     // where a refresh in one copy would retire the token in the others.
-    let project = (state.per_project || state.seed.is_empty())
+    let project = (state.seed.is_empty() || !state.shared.is_empty())
         .then(|| places.projects().next().unwrap_or_else(|| places.working.clone()));
     let parent = place_of_copy(state, project.as_deref());
     make_directory(&parent)?;
@@ -147,6 +145,23 @@ fn make_both(state: &State, real: &Path, places: &Places) -> io::Result<PathBuf>
     Ok(copy)
 }
 
+/// Mounts directories of the copy that all projects share on a project's own. Gives the former.
+fn share(layout: &mut Layout, state: &State, real: &Path, own: &Path) -> io::Result<PathBuf> {
+    let parent = place_of_copy(state, None);
+    make_directory(&parent)?;
+    let common = parent.canonicalize()?.join(label(real));
+    for name in &state.shared {
+        let directory = common.join(name);
+        if directory.symlink_metadata().is_ok_and(|found| !found.is_dir()) {
+            set_aside(&directory)?;
+        }
+        make_directory(&directory)?;
+        clear(&own.join(name), Some(true))?;
+        layout.mounts.insert(real.join(name), Source::Writable(directory));
+    }
+    Ok(common)
+}
+
 /// The directory that holds a project's copy, or the one that all share.
 fn place_of_copy(state: &State, project: Option<&Path>) -> PathBuf {
     store().join(label(project.unwrap_or(Path::new("shared")))).join(&state.name)
@@ -159,100 +174,8 @@ fn label(path: &Path) -> String {
     format!("{:.40}-{hash}", name.trim_start_matches('.'))
 }
 
-fn make_directory(path: &Path) -> io::Result<()> {
+pub(super) fn make_directory(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
-}
-
-/// Running sandboxes have this file mounted, so it keeps its inode.
-fn seed_in_place(real: &Path, copy: &Path) -> io::Result<()> {
-    let mut source = File::open(real)?;
-    let modified = source.metadata()?.modified()?;
-    if copy.metadata()?.modified()? < modified {
-        let mut target = File::create(copy)?;
-        io::copy(&mut source, &mut target)?;
-        target.set_modified(modified)?;
-    }
-    Ok(())
-}
-
-/// Copies the file or tree `real` into `directory`, where that lacks it or has an older one.
-/// One that was changed inside is moved aside first, and added to `displaced`.
-fn seed(
-    real: &Path,
-    directory: &OwnedFd,
-    is_login: bool,
-    displaced: &mut Vec<PathBuf>,
-) -> io::Result<()> {
-    let (Ok(source), Some(name)) = (real.metadata(), real.file_name()) else { return Ok(()) };
-    let target = within(directory, name);
-    let present = target.symlink_metadata().ok();
-    if source.is_dir() {
-        if present.is_none() {
-            make_directory(&target)?;
-        }
-        let flags = libc::O_PATH | libc::O_DIRECTORY | libc::O_NOFOLLOW;
-        let Ok(inner) = File::options().read(true).custom_flags(flags).open(&target) else {
-            return Ok(());
-        };
-        let inner = inner.into();
-        return children(real)
-            .filter(|child| !child.is_symlink())
-            .try_for_each(|child| seed(&child, &inner, is_login, displaced));
-    }
-    let is_current = |present: &Metadata| {
-        present.is_dir()
-            || (present.mtime(), present.mtime_nsec()) >= (source.mtime(), source.mtime_nsec())
-    };
-    if !source.is_file() || present.as_ref().is_some_and(is_current) {
-        return Ok(());
-    }
-    if let Some(present) = present.filter(Metadata::is_file)
-        && !is_login
-        && !is_start_of(&target, real)?
-    {
-        if is_log(real) {
-            return Ok(());
-        }
-        if !is_as_seeded(&present) {
-            let place = fs::read_link(format!("/proc/self/fd/{}", directory.as_raw_fd()))?;
-            match rename_aside(directory, name) {
-                // Another run that starts now has got there first.
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                aside => displaced.push(place.join(aside?)),
-            }
-        }
-    }
-    let mut draft = tempfile::NamedTempFile::new_in(target.with_file_name(""))?;
-    io::copy(&mut File::open(real)?, draft.as_file_mut())?;
-    draft.as_file().set_permissions(Permissions::from_mode(source.mode() & 0o700))?;
-    draft.as_file().set_modified(source.modified()?)?;
-    Ok(draft.persist(target).map(drop)?)
-}
-
-/// A seed bears its source's time, which lies before its own birth until something writes to it.
-fn is_as_seeded(copy: &Metadata) -> bool {
-    matches!((copy.modified(), copy.created()), (Ok(written), Ok(born)) if written < born)
-}
-
-/// A history that has grown inside must not be replaced by the one from outside.
-fn is_log(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension == "jsonl")
-}
-
-fn is_start_of(copy: &Path, real: &Path) -> io::Result<bool> {
-    let mut copy =
-        File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(copy)?;
-    let mut real = File::open(real)?;
-    let (mut ours, mut theirs) = (vec![0; 64 * 1024], vec![0; 64 * 1024]);
-    loop {
-        let length = copy.read(&mut ours)?;
-        if length == 0
-            || real.read_exact(&mut theirs[..length]).is_err()
-            || ours[..length] != theirs[..length]
-        {
-            return Ok(length == 0);
-        }
-    }
 }
 
 /// Leaves nothing at `path` but an empty mount point of the kind wanted. Anything else was made by
@@ -278,7 +201,7 @@ pub fn set_aside(path: &Path) -> io::Result<PathBuf> {
     Ok(path.with_file_name(rename_aside(&parent, path.file_name().unwrap_or_default())?))
 }
 
-fn rename_aside(directory: &OwnedFd, name: &OsStr) -> io::Result<OsString> {
+pub(super) fn rename_aside(directory: &OwnedFd, name: &OsStr) -> io::Result<OsString> {
     let mut aside = name.to_owned();
     aside.push(format!(".ignored-{}", jiff::Timestamp::now().as_microsecond()));
     rustix::fs::renameat(directory, name, directory, &aside)?;

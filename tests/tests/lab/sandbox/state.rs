@@ -198,11 +198,35 @@ fn a_project_approves_nothing_for_another() {
 }
 
 #[test]
-fn a_projects_copy_starts_from_the_one_that_all_projects_once_shared() {
+fn projects_share_an_agents_conversations_and_no_more() {
     let lab = Lab::new();
-    let run = |script| lab.run("--preset codex,gemini", script).succeeds();
-    run("mkdir ~/.gemini/tmp; echo chat > ~/.gemini/tmp/chat");
-    outside(&lab, "cd ~/.local/state/egresswall/state; mv project-*/gemini shared-*");
+    outside(&lab, "mkdir -p ~/second ~/.gemini/tmp; echo real > ~/.gemini/tmp/old");
+    let run = |script| lab.run("--preset gemini", script);
+    run("cd ~/.gemini/tmp; echo inside > new; echo planted > bin/rg").succeeds();
+    // All of it was shared up to 0.3.0.
+    outside(
+        &lab,
+        "cd ~/.local/state/egresswall/state/shared-*/gemini/*; echo wide > trustedFolders.json",
+    );
 
-    assert_eq!(run("cat ~/.gemini/tmp/chat").stdout, "chat\n");
+    let seen =
+        run("cd ~/.gemini; cat tmp/old tmp/new tmp/bin/rg trustedFolders.json").dir("../second");
+
+    assert_eq!(seen.fails().stdout, "real\ninside\n");
+    assert_eq!(outside(&lab, "find ~/.local/state/egresswall -name old | wc -l"), "1\n");
+}
+
+#[test]
+fn a_conversation_that_was_deleted_inside_stays_deleted() {
+    let lab = Lab::new();
+    outside(
+        &lab,
+        "mkdir -p ~/.claude/projects/p ~/away; touch ~/.claude/projects/p/old ~/away/moved",
+    );
+    let run = |script| lab.run("--preset claude-code", script).succeeds().stdout;
+    run("rm ~/.claude/projects/p/old");
+
+    outside(&lab, "cd ~/.claude/projects; touch p/new; mv ~/away q");
+
+    assert_eq!(run("cd ~/.claude/projects; find . -type f | sort"), "./p/new\n./q/moved\n");
 }
