@@ -126,7 +126,7 @@ rules:
   - { apiGroups: [egresswall.dev], resources: [egresspolicies/status], verbs: [update] }
   - { apiGroups: [""], resources: [pods], verbs: [list, watch] }
   # To remove the taint egresswall.dev/not-ready.
-  - { apiGroups: [""], resources: [nodes], verbs: [get, patch] }
+  - { apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch] }
 ---
 # Source: egresswall/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -314,6 +314,7 @@ spec:
       expression: >-
         oldObject == null || object.metadata.?labels != oldObject.metadata.?labels
         || object.spec.?ephemeralContainers != oldObject.spec.?ephemeralContainers
+        || !has(object.spec.nodeName) && object.spec.?tolerations != oldObject.spec.?tolerations
     # A static pod runs whether or not its copy is admitted, and its node has to see that copy.
     - name: not-static
       expression: "!request.userInfo.username.startsWith('system:node:')"
@@ -360,6 +361,16 @@ spec:
         !variables.selected || variables.containers.all(container,
           container.?securityContext.?capabilities.?drop.orValue([]).exists(name, name.matches('(?i)^(ALL|NET_RAW)$')))
       message: An EgressPolicy selects this pod, so each container needs NET_RAW or ALL in securityContext.capabilities.drop.
+    # A DaemonSet often has to tolerate every taint, and a pod that has a node is past them.
+    - expression: >-
+        !variables.selected || has(object.spec.nodeName)
+        || object.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'DaemonSet')
+        || !object.spec.?tolerations.orValue([]).exists(toleration,
+          toleration.?key.orValue('') in ['', 'egresswall.dev/not-ready']
+          && toleration.?effect.orValue('') in ['', 'NoSchedule'])
+      message: >-
+        An EgressPolicy selects this pod, so it cannot tolerate the taint egresswall.dev/not-ready, which
+        keeps it off a node that cannot guard it yet. Give each toleration the key of another taint.
 ---
 # Source: egresswall/templates/admission.yaml
 # RBAC cannot tie an account to one node, and a pod's status is a way to its labels.

@@ -133,6 +133,62 @@ eventually is-ready is_ready $node
 admission
 new_nodes_are_tainted
 
+# Nor can a pod that waits for a node be given the toleration later.
+create $PODS "$(pod_spec unplaced one | sed 's/nodeName: node,//')"
+has 'cannot tolerate' "$(api PATCH $PODS/unplaced \
+    "$(get $PODS/unplaced '{spec: {tolerations: (.spec.tolerations + [{operator: "Exists"}])}}')")"
+
+# A node that registers again is opened, though its engine's pod is the same.
+register() {
+    has egresswall.dev/not-ready "$(api POST /api/v1/nodes \
+        '{apiVersion: v1, kind: Node, metadata: {name: again, labels: {kubernetes.io/os: linux}}}')"
+}
+is_opened() { eventually taints=null get /api/v1/nodes/again '"taints=\(.spec.taints)"'; }
+register
+create /api/v1/namespaces/egresswall/pods "{apiVersion: v1, kind: Pod, spec: {nodeName: again, containers: [{name: it, image: it}]},
+    metadata: {name: engine, labels: {app.kubernetes.io/component: egresswall-node}}}"
+change /api/v1/namespaces/egresswall/pods/engine/status '{"status": {"conditions": [{"type": "Ready", "status": "True"}]}}'
+is_opened
+api DELETE /api/v1/nodes/again > /dev/null
+register
+
+# No policy or pod keeps the others from being read, in a watch or in the next engine's list.
+repeat() { printf "$1%.0s" $(seq 150); }
+policy deep "network: {allow: $(repeat '[')$(repeat ']')}"
+pod odd none
+has '"f:x"' "$(api PATCH $PODS/odd "{\"metadata\": {\"managedFields\": [{\"manager\": \"it\", \"operation\": \"Update\", \"apiVersion\": \"v1\",
+    \"time\": \"9999-12-31T23:59:59Z\", \"fieldsType\": \"FieldsV1\", \"fieldsV1\": $(repeat '{"f:x": '){}$(repeat '}')}]}}")"
+eventually 'False Invalid' condition $POLICIES/deep Valid
+
+# A pod that is deleted with its policy stays confined beside one in audit mode, also under the next engine.
+use() { name=$1 uid=$(get $PODS/$1 .metadata.uid); }
+create $POLICIES '{apiVersion: egresswall.dev/v1alpha1, kind: EgressPolicy, metadata: {name: all}, spec: {podSelector: {}, mode: audit}}'
+eventually 'all (' condition $PODS/pod3 egresswall.dev/Guarded
+api DELETE $POLICIES/one > /dev/null
+api DELETE $PODS/pod3 > /dev/null
+eventually 'one (no longer selects it)' condition $PODS/pod2 egresswall.dev/Guarded
+kill -9 $node
+wait $node || true
+# Meanwhile the host's daemon leaves the pods alone, and one of them loses its network.
+has 'Kubernetes node' "$(image/egresswall/egresswall daemon --remove 2>&1)"
+ip netns delete pod1
+GENERATION=4 part node --node node --pod last --generation 4
+node=$!
+eventually is-ready is_ready $node
+lacks :15380 "$(ss -Hltn)"
+use pod1
+ip netns add $name
+ip -n $name link set lo up
+add egresswall "$ours" agents > /dev/null
+equal 200 "$(in_pod curl -sS -m 5 -o /dev/null -w '%{http_code}' 127.0.0.1:15380/denials)"
+use pod2
+eventually beat in_pod curl -sSN -m 1 $web:8000
+sleep 3
+use pod3
+lacks beat "$(in_pod curl -sSN -m 2 $web:8000 2>&1)"
+equal 204 "$(in_pod curl -sS -m 5 -w '%{http_code}' $web)"
+is_opened
+
 # A node must never list or watch another's pods.
 equal 'true' "$(jq -r 'select((.user.username | endswith("-node")) and .objectRef.resource == "pods"
     and (.verb == "watch" or .verb == "list")) | .requestURI | contains("spec.nodeName%3Dnode")' audit.log | sort -u)"

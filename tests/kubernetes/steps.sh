@@ -134,6 +134,20 @@ admission() {
     has 'Only a node' "$(api POST "$PODS?dryRun=All" "$(pod_spec trial none |
         sed 's|labels:|annotations: {kubernetes.io/config.mirror: abc}, labels:|')")"
 
+    # unplaced POLICY TOLERATION [OWNER]
+    unplaced() {
+        api POST "$PODS?dryRun=All" "$(pod_spec trial $1 "tolerations: [$2]" |
+            sed "s|nodeName: node,||; s|labels:|ownerReferences: [${3:-}], labels:|")"
+    }
+    local toleration owner='apiVersion: apps/v1, name: it, uid: it'
+    for toleration in '{operator: Exists}' '{operator: Exists, effect: NoSchedule}' '{key: egresswall.dev/not-ready}'; do
+        has 'cannot tolerate' "$(unplaced one "$toleration" "{kind: ReplicaSet, $owner}")"
+    done
+    has '"uid"' "$(unplaced one '{key: gpu, operator: Exists}, {operator: Exists, effect: NoExecute}')"
+    has '"uid"' "$(unplaced one '{operator: Exists}' "{kind: DaemonSet, $owner}")"
+    has '"uid"' "$(unplaced none '{operator: Exists}')"
+    has '"uid"' "$(try one 'tolerations: [{operator: Exists}]')"
+
     # An invalid selector changes nothing, and audit mode refuses no pod.
     policy typo 'mode: enforce'
     policy watched 'mode: audit'
@@ -282,7 +296,9 @@ deleted_policy() {
 
 uninstall() {
     if [ $DRIVER = systemd ]; then
-        # As on a node where it never became ready.
+        # As on a node where it never became ready. The controller would take the taint off this one.
+        change /apis/apps/v1/namespaces/egresswall/deployments/egresswall-controller '{"spec": {"replicas": 0}}'
+        eventually count=0. count "${ENGINES%node}controller"
         change /api/v1/nodes/node '{"spec": {"taints": [{"key": "egresswall.dev/not-ready", "effect": "NoSchedule"}]}}'
         helm uninstall egresswall -n egresswall --timeout 10m
         equal null "$(get /api/v1/nodes/node .spec.taints)"

@@ -50,7 +50,7 @@ pub fn serve(config: Option<PathBuf>) -> Result<std::convert::Infallible> {
     let config = config.map(std::path::absolute).transpose()?;
     std::env::set_current_dir("/")?;
     let runtime = engine::runtime()?;
-    let _alone = lock()?;
+    let _alone = lock_host()?;
     runtime.block_on(async {
         // Caught from the start, since their default is to kill.
         let mut hangup = signal(SignalKind::hangup())?;
@@ -166,7 +166,7 @@ async fn tend(engine: Arc<Engine>, daemon: Arc<Daemon>, server: Arc<Server>) {
 /// how many there were.
 pub fn remove() -> Result<usize> {
     ensure!(rustix::process::geteuid().is_root(), "this takes root. Put sudo in front");
-    let _alone = lock()?;
+    let _alone = lock_host()?;
     let saved = Saved::restore().ok().flatten();
     let has_namespace = saved.as_ref().is_some_and(|saved| saved.namespace.is_some());
     if has_namespace {
@@ -188,6 +188,21 @@ pub(crate) fn remove_files() -> Result<usize> {
 }
 
 const LOCK: &str = "daemon.lock";
+
+/// Where a Kubernetes node's engine answers the CNI plugin. The file stays until that is uninstalled,
+/// and so shows whose the sandboxes are. The package's unit and `prerm` look for it too.
+pub(crate) const NODE_SOCKET: &str = "/run/egresswall/cni.sock";
+
+/// The lock alone would not do, since it is free whenever a node's engine is down.
+fn lock_host() -> Result<File> {
+    let lock = lock();
+    ensure!(
+        !Path::new(NODE_SOCKET).exists(),
+        "this is a Kubernetes node, and its sandboxes are the egresswall DaemonSet's. Uninstall \
+         that first. If it has gone and left them behind, remove {NODE_SOCKET}"
+    );
+    lock
+}
 
 pub(crate) fn lock() -> Result<File> {
     let path = Path::new(RUNTIME).join(LOCK);

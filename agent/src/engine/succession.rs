@@ -107,7 +107,7 @@ impl Engine {
         orphans
     }
 
-    fn adopt(&self, found: &Footprint, record: Record, legacy: &mut Legacy) -> Result<()> {
+    fn adopt(&self, found: &Footprint, mut record: Record, legacy: &mut Legacy) -> Result<()> {
         let id = found.id;
         let (outer, namespace) = match &record.origin {
             Origin::Attached(place) if Cgroup(&place.cgroup).id() == Some(place.cgroup_id) => {
@@ -134,6 +134,10 @@ impl Engine {
             self.vault.as_ref().and_then(|vault| Listeners::from_descriptors(vault.take(id)?));
         let inherited = Some((legacy.take_pins(id), listeners));
         let network = self.network_of(namespace)?;
+        if let Origin::Attached(place) = &mut record.origin {
+            // If its own has gone it is served in ours, and a new one may be given the old inode.
+            place.network = network.inode;
+        }
         let sandbox = Sandbox::new(
             self,
             Parts { footprint: footprint.into(), record, outer, network, inherited },

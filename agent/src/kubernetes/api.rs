@@ -7,15 +7,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::{FutureExt, StreamExt};
-use kube::api::{Api, ApiResource, GroupVersionKind, ListParams, Object};
+use kube::api::{Api, ApiResource, GroupVersionKind, ListParams};
 use kube::runtime::reflector::{ObjectRef, Store, store::Writer};
 use kube::runtime::{WatchStreamExt, watcher};
-use kube::{Client, Config, Resource};
+use kube::{Client, Config};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::Notify;
 
-use super::pod::{self, MIRROR, Pod};
+use super::object::Object;
+use super::pod::{self, Pod};
 use super::policies::EgressPolicy;
 
 pub const GROUP: &str = "egresswall.dev";
@@ -93,7 +94,7 @@ pub struct Mirror<S: Clone + 'static, T: Clone + 'static> {
 impl<S, T> Mirror<S, T>
 where
     S: Clone + Debug + DeserializeOwned + Send + Sync,
-    T: Clone + Debug + Default + DeserializeOwned + Send + Sync,
+    T: Clone + Debug + DeserializeOwned + Send + Sync,
 {
     pub fn start(client: &Client, kind: ApiResource, fields: &str, changed: Arc<Notify>) -> Self {
         let api = Api::<Object<S, T>>::all_with(client.clone(), &kind);
@@ -102,7 +103,7 @@ where
             Self { store: writer.as_reader(), kind: kind.clone(), revision: revision.clone() };
         let field_selector = (!fields.is_empty()).then(|| fields.to_owned());
         let config = watcher::Config { field_selector, ..Default::default() };
-        let events = watcher(api, config).default_backoff().modify(slim).reflect(writer);
+        let events = watcher(api, config).default_backoff().reflect(writer);
         tokio::spawn(events.for_each(move |event| {
             match event {
                 Ok(_) => {
@@ -129,10 +130,4 @@ where
     pub fn all(&self) -> Option<Vec<Arc<Object<S, T>>>> {
         self.store.wait_until_ready().now_or_never()?.ok().map(|()| self.store.state())
     }
-}
-
-fn slim(object: &mut impl Resource) {
-    let metadata = object.meta_mut();
-    (metadata.managed_fields, metadata.owner_references) = (None, None);
-    metadata.annotations.iter_mut().for_each(|all| all.retain(|key, _| key == MIRROR));
 }

@@ -1,21 +1,24 @@
 //! The one writer of each policy's status. If every node wrote it, every node would hear of each write.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use k8s_openapi::api::apps::v1::DaemonSet;
-use k8s_openapi::api::core::v1::Node;
-use kube::api::{DeleteParams, Patch, PatchParams};
+use k8s_openapi::api::core::v1::{Node, Taint};
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use kube::api::{ApiResource, DeleteParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
 use super::api::{self, Mirror, in_time};
+use super::object::Object;
 use super::pod::{self, Condition, GUARDED, Pod, PodExt};
 use super::policies::{EgressPolicy, Entry, Policies};
 use super::{Installation, NAME};
@@ -24,8 +27,16 @@ use super::{Installation, NAME};
 const TAINT: &str = "egresswall.dev/not-ready";
 const COMPONENT: &str = "app.kubernetes.io/component";
 const ROUND: Duration = Duration::from_secs(1);
+/// How long kubelet may take, once it has registered, to say how the node's earlier pods are.
+const REPORTING: SignedDuration = SignedDuration::from_secs(30);
 /// A node that is down must not leave the rest half uninstalled. Helm waits for five minutes.
 const UNINSTALL_WAIT: Duration = Duration::from_mins(4);
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct NodeSpec {
+    taints: Vec<Taint>,
+}
 
 fn run(work: impl AsyncFnOnce(Client) -> Result<()>) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -50,7 +61,9 @@ pub fn control(installation: &Installation) -> Result<()> {
         );
         let objects =
             Mirror::<Value, Value>::start(&client, api::policy_kind(), "", changed.clone());
-        let (mut policies, mut opened) = (Policies::default(), HashSet::new());
+        let kind = ApiResource::erase::<Node>(&());
+        let nodes = Mirror::<NodeSpec, IgnoredAny>::start(&client, kind, "", changed.clone());
+        let mut policies = Policies::default();
         loop {
             changed.notified().await;
             let (Some(pods), Some(objects)) = (pods.all(), objects.all()) else { continue };
@@ -72,16 +85,19 @@ pub fn control(installation: &Installation) -> Result<()> {
                 pod.labels().get(COMPONENT).is_some_and(|component| component == "egresswall-node")
                     && pod.condition("Ready").is_some_and(Condition::holds)
             });
-            let mut ready = HashSet::new();
-            for (id, node) in
-                engines.filter_map(|pod| Some((pod.id(), pod.spec.node_name.as_ref()?)))
-            {
-                let outcome =
-                    if opened.contains(id) { Ok(()) } else { untaint(&client, node).await };
-                ready.extend(outcome.is_ok().then(|| id.to_owned()));
-                outcomes.push(outcome);
+            let engines: HashMap<_, _> =
+                engines.filter_map(|pod| Some((pod.spec.node_name.clone()?, *pod))).collect();
+            for node in nodes.all().into_iter().flatten() {
+                if node.spec.taints.iter().any(|taint| taint.key == TAINT)
+                    && let Some(engine) = engines.get(&node.name_any())
+                {
+                    if speaks_for(engine, &node, Timestamp::now()) {
+                        outcomes.push(untaint(&client, &node.name_any()).await);
+                    } else {
+                        changed.notify_one();
+                    }
+                }
             }
-            opened = ready;
             if let Some(error) = outcomes.into_iter().find_map(Result::err) {
                 tracing::warn!("cannot write to the API server: {error:#}");
                 changed.notify_one();
@@ -89,6 +105,14 @@ pub fn control(installation: &Installation) -> Result<()> {
             sleep(ROUND).await;
         }
     })
+}
+
+/// Whether an engine's being ready says that its node is. A pod that is older than its node may have
+/// been ready on another machine of that name.
+pub fn speaks_for(engine: &Pod, node: &Object<NodeSpec, IgnoredAny>, now: Timestamp) -> bool {
+    let registered = node.creation_timestamp();
+    engine.creation_timestamp() >= registered
+        || registered.is_some_and(|time| now.duration_since(time.0) > REPORTING)
 }
 
 /// The conditions of a policy, given the pods of its namespace. They hold no count, which would
@@ -150,7 +174,7 @@ async fn write_status(
         now["observedGeneration"] = json!(object.metadata.generation);
         now["lastTransitionTime"] = match Condition::deserialize(before) {
             Ok(was) if was.status == condition.status => before["lastTransitionTime"].clone(),
-            _ => json!(format!("{:.0}", jiff::Timestamp::now())),
+            _ => json!(format!("{:.0}", Timestamp::now())),
         };
         now
     });

@@ -5,14 +5,15 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use kube::ResourceExt;
 
 use super::journal::Journal;
+use super::linger::Lingering;
 use super::pod::{Condition, GUARDED, Pod, PodExt};
-use super::policies::{Entry, Selection, merge};
+use super::policies::{Entry, Part, Selection, merge};
 use super::resolver::ClusterDns;
 use super::{Installation, cgroups};
 use crate::engine::{
@@ -22,16 +23,13 @@ use crate::engine::{
 /// The reason of a condition that is the node's fault, and not the pod's or its policy's.
 pub const FAILED: &str = "Failed";
 const BYPASSABLE: &str = "Bypassable";
-/// How long a pod stays guarded once nothing selects it. A policy that is deleted together with a
-/// workload goes at once, and the workload's pods only later.
-const LINGER: Duration = Duration::from_secs(30);
 
 pub struct Guarded {
     sandbox: Arc<Sandbox>,
     pub journal: Arc<Journal>,
     /// Names the versions that are in force. A sandbox that was taken over has none yet.
     stamp: Option<String>,
-    unselected_since: Option<Instant>,
+    lingering: Lingering,
 }
 
 pub struct Guards {
@@ -50,7 +48,8 @@ impl Guards {
     pub fn check_leftovers() -> Result<()> {
         ensure!(
             Footprint::recorded().iter().all(|found| cgroups::id_of(&found.guarded()).is_some()),
-            "a host daemon has left sandboxes on this node. Run `egresswall daemon --remove` there"
+            "a host daemon has left sandboxes on this node. Run `egresswall daemon --remove` there \
+             while this pod is off the node, or restart the node"
         );
         Ok(())
     }
@@ -84,14 +83,15 @@ impl Guards {
     /// Guards a pod whose network has just been made, or says why it must not start.
     pub fn admit(&mut self, pod: &Pod, selection: &Selection<'_>, network: &Path) -> Result<()> {
         let loopholes = pod.loopholes(&self.installation);
+        let former = self.former(pod, selection);
         let (condition, may_start) = match selection.invalid {
-            _ if selection.is_none() => return self.release(pod.id()),
+            None if selection.is_none() && former.is_empty() => return self.release(pod.id()),
             Some(entry) => (invalid(entry), false),
             // Audit mode has nothing to get round.
             None if !loopholes.is_empty() && !selection.is_audit() => {
                 (bypassable(&loopholes), false)
             }
-            None => match self.guard(pod, selection, Some(network)) {
+            None => match self.guard(pod, selection, &former, Some(network)) {
                 Ok(condition) => (condition.context("the pod has no cgroup")?, true),
                 Err(error) => (failed(&error), false),
             },
@@ -103,23 +103,16 @@ impl Guards {
 
     /// Brings a pod into line with its policies, whether or not it runs.
     pub fn follow(&mut self, pod: &Pod, selection: &Selection<'_>) {
-        let mut guarded = self.pods.get_mut(pod.id());
-        if let Some(guarded) = guarded.as_mut().filter(|_| !selection.is_none()) {
-            guarded.unselected_since = None;
-        }
-        let outcome = match (selection.invalid, guarded) {
-            _ if !selection.chosen.is_empty() => self.guard(pod, selection, None),
+        let former = self.former(pod, selection);
+        let is_guarded = self.pods.contains_key(pod.id());
+        let outcome = match selection.invalid {
             // An invalid policy changes nothing for a pod that runs.
-            (Some(entry), guarded) => Ok(guarded.map(|_| invalid(entry))),
-            (None, Some(guarded)) => {
-                let since = guarded.unselected_since.get_or_insert_with(Instant::now);
-                if pod.is_ending() || since.elapsed() < LINGER {
-                    return;
-                }
-                self.release(pod.id()).map(|()| None)
+            Some(entry) if selection.chosen.is_empty() => Ok(is_guarded.then(|| invalid(entry))),
+            _ if !selection.is_none() || !former.is_empty() => {
+                self.guard(pod, selection, &former, None)
             }
-            (None, None) if pod.is_ending() => Ok(None),
-            (None, None) => self.release(pod.id()).map(|()| None),
+            _ if pod.is_ending() => Ok(None),
+            _ => self.release(pod.id()).map(|()| None),
         };
         let Some(condition) = outcome.unwrap_or_else(|error| Some(failed(&error))) else {
             if pod.is_ending() {
@@ -133,17 +126,24 @@ impl Guards {
         }
     }
 
+    fn former(&mut self, pod: &Pod, selection: &Selection<'_>) -> Vec<Part> {
+        let Some(guarded) = self.pods.get_mut(pod.id()) else { return Vec::new() };
+        guarded.lingering.parts(&guarded.sandbox.sources(), pod, selection, Instant::now())
+    }
+
     /// Gives the pod's condition, or none if there is nothing to guard yet.
     fn guard(
         &mut self,
         pod: &Pod,
         selection: &Selection<'_>,
+        former: &[Part],
         new_network: Option<&Path>,
     ) -> Result<Option<Condition>> {
         let chosen = &selection.chosen;
-        let stamps: Vec<_> = chosen.iter().map(|(entry, version)| entry.stamp(version)).collect();
-        let stamp = stamps.join(", ");
-        let sources = || merge(chosen, &self.dns.domain);
+        let stamps = chosen.iter().map(|(entry, version)| entry.stamp(version));
+        let lingering = former.iter().map(|part| format!("{} (no longer selects it)", part.name));
+        let stamp = Vec::from_iter(stamps.chain(lingering)).join(", ");
+        let sources = || merge(chosen, former, &self.dns.domain);
         let inode = |file: &Path| {
             let found =
                 fs::metadata(file).with_context(|| format!("cannot find {}", file.display()));
@@ -212,7 +212,7 @@ impl Guards {
             sandbox: sandbox.clone(),
             journal: journal.clone(),
             stamp,
-            unselected_since: None,
+            lingering: Lingering::default(),
         };
         if let Some(old) = self.pods.insert(id, guarded) {
             self.engine.end_now(&old.sandbox)?;

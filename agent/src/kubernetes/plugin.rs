@@ -19,7 +19,7 @@ use super::policies::{EgressPolicy, Policies};
 use super::{Installation, api};
 use crate::engine::restore;
 
-pub const SOCKET: &str = "/run/egresswall/cni.sock";
+pub const SOCKET: &str = crate::daemon::NODE_SOCKET;
 /// These outlive a reboot, after which the plugin is called before there is an engine.
 pub const ACCESS: &str = "/var/lib/egresswall/access.json";
 pub const POLICIES: &str = "/var/lib/egresswall/policies.json";

@@ -1,16 +1,14 @@
 //! The little that is kept of a pod, and what in it would get round the filter.
 
 use kube::ResourceExt;
-use kube::api::Object;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Installation;
+use super::object::{MIRROR, Object};
 
 pub type Pod = Object<Spec, Status>;
 
-/// On the API's copy of a static pod, the id by which its node knows it.
-pub const MIRROR: &str = "kubernetes.io/config.mirror";
 /// The condition that a node sets on each selected pod.
 pub const GUARDED: &str = "egresswall.dev/Guarded";
 

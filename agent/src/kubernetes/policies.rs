@@ -6,11 +6,11 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::ResourceExt;
-use kube::api::Object;
 use kube::core::{Selector, SelectorExt};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::object::Object;
 use super::pod::{Pod, PodExt};
 use crate::policy::{Mode, Policy, Sources};
 
@@ -35,6 +35,9 @@ pub struct Entry {
     pub good: Option<Version>,
     /// What is wrong with the latest generation, and whom that would select.
     pub bad: Option<(String, LabelSelector)>,
+    /// One that was read from a file may have been judged by another release.
+    #[serde(skip)]
+    is_judged_here: bool,
 }
 
 /// By namespace, and in the order of their names.
@@ -108,6 +111,7 @@ impl Entry {
         // The controller keeps a copy of the last good version, for a node that never saw it.
         let kept = object.status.as_ref().and_then(|status| status.get("lastValid"));
         if let Some(known) = known.filter(|known| known.generation == generation)
+            && known.is_judged_here
             && (known.good.is_some() || kept.is_none())
         {
             return known.clone();
@@ -119,7 +123,8 @@ impl Entry {
                 let kept = kept.and_then(|kept| {
                     Version::read(&name, kept["generation"].as_i64()?, &kept["spec"]).ok()
                 });
-                let own = known.and_then(|known| known.good.clone());
+                let own = known.and_then(|known| known.good.as_ref());
+                let own = own.and_then(|own| Version::read(&name, own.generation, &own.spec).ok());
                 let good = own.into_iter().chain(kept).max_by_key(|version| version.generation);
                 // With nothing else to go by, a selector that makes no sense may mean any pod.
                 let earlier = good.as_ref().map(|good| good.selector.clone());
@@ -127,7 +132,7 @@ impl Entry {
                 (good, Some((format!("{error:#}"), meant)))
             }
         };
-        Self { name, uid, generation, good, bad }
+        Self { name, uid, generation, good, bad, is_judged_here: true }
     }
 
     /// Whether its good version selects a pod of its namespace.
@@ -216,17 +221,34 @@ fn sources_of(name: &str, text: &str) -> Sources {
     Sources::from_text(&label(name), text, nowhere, nowhere)
 }
 
+const LABEL: &str = "EgressPolicy ";
+
 fn label(name: &str) -> String {
-    format!("EgressPolicy {name}")
+    format!("{LABEL}{name}")
+}
+
+/// One policy's share of what a pod is held to.
+pub struct Part {
+    pub name: String,
+    pub text: String,
+    pub is_audit: bool,
+}
+
+/// The name and text of each policy that was merged into these.
+pub fn merged(sources: &Sources) -> impl Iterator<Item = (&str, &str)> {
+    sources.texts().filter_map(|(label, text)| Some((label.strip_prefix(LABEL)?, text)))
 }
 
 /// The policy of a pod that these select: allow rules add up, and a deny rule of any beats them.
-pub fn merge(chosen: &[(&Entry, &Version)], cluster_domain: &str) -> Sources {
-    let mut chosen = chosen.to_vec();
+/// `former` are those that have selected it, and linger.
+pub fn merge(chosen: &[(&Entry, &Version)], former: &[Part], cluster_domain: &str) -> Sources {
+    let chosen =
+        chosen.iter().map(|(entry, version)| (&entry.name, &version.text, version.is_audit));
+    let former = former.iter().map(|part| (&part.name, &part.text, part.is_audit));
+    let mut parts: Vec<_> = chosen.chain(former).collect();
     // The first text's mode counts, and audit must not switch another policy off.
-    chosen.sort_by_key(|(_, version)| version.is_audit);
-    let mut texts =
-        chosen.iter().map(|(entry, version)| (entry.name.as_str(), version.text.as_str()));
+    parts.sort_by_key(|&(name, _, is_audit)| (is_audit, name));
+    let mut texts = parts.iter().map(|(name, text, _)| (name.as_str(), text.as_str()));
     let (name, text) = texts.next().unwrap_or(("(none valid)", ""));
     let sources =
         texts.fold(sources_of(name, text), |all, (name, text)| all.and_text(&label(name), text));

@@ -3,13 +3,16 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::anyhow;
+use kube::api::{ObjectList, WatchEvent};
 use serde_json::{Value, json};
 
 use super::arrivals::Attendance;
-use super::controller::judge;
+use super::controller::{judge, speaks_for};
 use super::install::Directories;
+use super::linger::{LINGER, Lingering};
+use super::object::MIRROR;
 use super::plugin::Arrival;
-use super::pod::{GUARDED, HARMLESS, MIRROR, Pod, PodExt};
+use super::pod::{GUARDED, HARMLESS, Pod, PodExt};
 use super::policies::{EgressPolicy, Policies, Selection, merge};
 use super::reports::Herald;
 use super::resolver::ClusterDns;
@@ -47,7 +50,7 @@ fn in_force(policies: &Policies) -> Policy {
         panic!("it is held")
     };
     assert!(!chosen.is_empty());
-    Policy::compile(&merge(&chosen, "cluster.local")).unwrap()
+    Policy::compile(&merge(&chosen, &[], "cluster.local")).unwrap()
 }
 
 fn resolves(policy: &Policy, name: &str) -> bool {
@@ -122,6 +125,109 @@ fn an_invalid_edit_leaves_the_last_good_version() {
 
     bad.status = Some(json!({ "lastValid": { "generation": 1, "spec": good.spec } }));
     assert!(resolves(&in_force(&read(&[bad])), "a.example"), "on a new node");
+}
+
+#[test]
+fn a_stored_verdict_is_judged_again() {
+    let stored = |good: Value, bad: Value| {
+        let entry =
+            json!({ "name": "a", "uid": "a-id", "generation": 1, "good": good, "bad": bad });
+        serde_json::from_value::<Policies>(json!({ "ns": [entry] })).unwrap()
+    };
+    let refused = stored(Value::Null, json!(["unknown key \"allow\"", {}]));
+    let upgraded = refused.succeeded_by([&allowing("a", 1, "a.example")]);
+    assert!(resolves(&in_force(&upgraded), "a.example") && upgraded.of("ns")[0].bad.is_none());
+
+    let later = policy("a", 1, json!({ "network": { "new_key": true } }));
+    let good = json!({ "generation": 1, "spec": later.spec, "selector": {}, "is_audit": false, "text": "" });
+    let rolled_back = stored(good, Value::Null).succeeded_by([&later]);
+    assert!(rolled_back.select(&agent()).invalid.is_some());
+}
+
+/// What a pod that had `before` is held to, as `after` is found at once and then half-way through,
+/// and at the end of, the time that a policy lingers.
+fn after_a_change(before: &[EgressPolicy], after: &[EgressPolicy], pod: &Pod) -> [Policy; 3] {
+    let mut sources = merge(&read(before).select(pod).chosen, &[], "cluster.local");
+    let (policies, mut lingering, start) = (read(after), Lingering::default(), Instant::now());
+    let selection = policies.select(pod);
+    [start, start + LINGER / 2, start + LINGER].map(|now| {
+        let former = lingering.parts(&sources, pod, &selection, now);
+        sources = merge(&selection.chosen, &former, "cluster.local");
+        Policy::compile(&sources).unwrap()
+    })
+}
+
+#[test]
+fn a_deleted_policy_lingers_beside_another() {
+    let mut ending = agent();
+    ending.metadata.deletion_timestamp =
+        serde_json::from_value(json!("2027-01-01T00:00:00Z")).unwrap();
+    let deny = json!([{ "to": "no.example.com", "hint": "No." }, "never.example.com"]);
+    let own = json!({ "presets": ["npm"], "network": { "allow": ["own.example"], "deny": deny } });
+    let own = policy("own", 1, own);
+    let (audit, wide) =
+        (policy("all", 1, json!({ "mode": "audit" })), allowing("all", 1, "*.example.com"));
+
+    for (pod, holds) in [(&agent(), [true, true, false]), (&ending, [true; 3])] {
+        let beside = |other: &EgressPolicy| {
+            after_a_change(&[own.clone(), other.clone()], std::slice::from_ref(other), pod)
+        };
+        let alone = after_a_change(std::slice::from_ref(&own), &[], pod);
+        assert_eq!(alone.map(|policy| resolves(&policy, "own.example")), holds);
+        let is_whole =
+            |policy: Policy| policy.mode == Mode::Enforce && resolves(&policy, "own.example");
+        assert_eq!(beside(&audit).map(is_whole), holds);
+        for (policy, holds) in beside(&wide).iter().zip(holds) {
+            assert_eq!(resolves(policy, "no.example.com"), !holds);
+            assert!(resolves(policy, "ok.example.com"));
+            assert!(!resolves(policy, "own.example") && !resolves(policy, "registry.npmjs.org"));
+        }
+    }
+    let edited = policy("own", 2, json!({ "mode": "audit" }));
+    assert_eq!(after_a_change(&[own], &[edited], &agent())[0].mode, Mode::Audit);
+}
+
+#[test]
+fn no_object_makes_a_list_unreadable() {
+    let deep = format!("{}1{}", r#"{"a":["#.repeat(4000), "]}".repeat(4000));
+    let object = |name: &str, network: &str| {
+        let managed = format!(r#"[{{"time":"9999-12-31T23:59:59Z","fieldsV1":{deep}}}]"#);
+        format!(
+            r#"{{"metadata":{{"name":"{name}","namespace":"ns","managedFields":{managed}}},
+            "spec":{{"podSelector":{{}},"network":{network}}},"status":{deep}}}"#
+        )
+    };
+    let bad = object("bad", &format!(r#"{{"allow":[{deep}]}}"#));
+    let list = format!(r#"{{"items":[{bad},{}]}}"#, object("fine", "{}"));
+    let event = format!(r#"{{"type":"ADDED","object":{bad}}}"#);
+
+    let policies = read(&serde_json::from_str::<ObjectList<EgressPolicy>>(&list).unwrap().items);
+    let Selection { chosen, invalid } = policies.select(&agent());
+    assert_eq!((&*chosen[0].0.name, &*invalid.unwrap().name), ("fine", "bad"));
+    assert_eq!(serde_json::from_str::<ObjectList<Pod>>(&list).unwrap().items.len(), 2);
+    serde_json::from_str::<WatchEvent<EgressPolicy>>(&event).unwrap();
+    serde_json::from_str::<WatchEvent<Pod>>(&event).unwrap();
+}
+
+#[test]
+fn an_engine_that_is_older_than_its_node_opens_it_only_after_a_while() {
+    let at = |second| k8s_openapi::jiff::Timestamp::from_second(second).unwrap();
+    let made =
+        |second| json!({ "metadata": { "creationTimestamp": at(second).to_string() }, "spec": {} });
+    let node = serde_json::from_value(made(100)).unwrap();
+    let opens =
+        |engine, now| speaks_for(&serde_json::from_value(made(engine)).unwrap(), &node, at(now));
+    assert_eq!([opens(100, 101), opens(0, 101), opens(0, 131)], [true, false, true]);
+}
+
+#[test]
+fn only_our_own_namespace_is_exempt_without_being_named() {
+    let installation =
+        Installation { namespace: "wall".into(), exempt: vec!["ci".into()], ..Default::default() };
+    assert_eq!(
+        ["wall", "ci", "kube-system"].map(|name| installation.exempts(name)),
+        [true, true, false]
+    );
 }
 
 #[test]

@@ -5,7 +5,8 @@ imagePullSecrets: []
 # For the controller and the uninstall job. Add kubernetes.io/arch if the image lacks a node's.
 controllerNodeSelector: { kubernetes.io/os: linux }
 
-# Pods here are never guarded, nor those in the release's own namespace.
+# Pods here are never guarded, nor those in the release's own namespace. Your list replaces this one,
+# so name kube-system in it, unless policies are to apply there.
 exemptNamespaces: [kube-system]
 
 # The RuntimeClasses that a selected pod may use. List only those whose containers use the node's

@@ -19,6 +19,7 @@ spec:
       expression: >-
         oldObject == null || object.metadata.?labels != oldObject.metadata.?labels
         || object.spec.?ephemeralContainers != oldObject.spec.?ephemeralContainers
+        || !has(object.spec.nodeName) && object.spec.?tolerations != oldObject.spec.?tolerations
     # A static pod runs whether or not its copy is admitted, and its node has to see that copy.
     - name: not-static
       expression: "!request.userInfo.username.startsWith('system:node:')"
@@ -65,6 +66,16 @@ spec:
         !variables.selected || variables.containers.all(container,
           container.?securityContext.?capabilities.?drop.orValue([]).exists(name, name.matches('(?i)^(ALL|NET_RAW)$')))
       message: An EgressPolicy selects this pod, so each container needs NET_RAW or ALL in securityContext.capabilities.drop.
+    # A DaemonSet often has to tolerate every taint, and a pod that has a node is past them.
+    - expression: >-
+        !variables.selected || has(object.spec.nodeName)
+        || object.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'DaemonSet')
+        || !object.spec.?tolerations.orValue([]).exists(toleration,
+          toleration.?key.orValue('') in ['', 'egresswall.dev/not-ready']
+          && toleration.?effect.orValue('') in ['', 'NoSchedule'])
+      message: >-
+        An EgressPolicy selects this pod, so it cannot tolerate the taint egresswall.dev/not-ready, which
+        keeps it off a node that cannot guard it yet. Give each toleration the key of another taint.
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

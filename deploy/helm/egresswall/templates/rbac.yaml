@@ -37,7 +37,7 @@ rules:
   - { apiGroups: [egresswall.dev], resources: [egresspolicies/status], verbs: [update] }
   - { apiGroups: [""], resources: [pods], verbs: [list, watch] }
   # To remove the taint egresswall.dev/not-ready.
-  - { apiGroups: [""], resources: [nodes], verbs: [get, patch] }
+  - { apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch] }
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -5,6 +5,7 @@ mod attach;
 mod changes;
 mod load;
 mod logs;
+mod node;
 mod reload;
 mod restart;
 mod targets;
