@@ -106,7 +106,10 @@ impl Body for Upload {
 pub(super) struct Download {
     body: Incoming,
     ended: bool,
-    /// Counted once, however many pieces share it.
+    #[expect(
+        clippy::redundant_allocation,
+        reason = "it counts once, however many pieces share it"
+    )]
     claim: Arc<Arc<Claim>>,
     /// HTTP/2 takes the last piece long before a slow client does.
     is_queued: bool,

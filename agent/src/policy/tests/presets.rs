@@ -1,5 +1,7 @@
 use std::path::Path;
 
+use std::path::Path;
+
 use super::{name, policy};
 use crate::policy::filesystem::VARIABLES;
 use crate::policy::{Extent, Policy, Preset, Sources};
@@ -42,7 +44,10 @@ fn together_they_neither_clash_nor_warn() {
     let states = &all.filesystem.state;
     for state in states {
         let nested = states.iter().filter(|other| other.path.starts_with(&state.path));
-        assert_eq!(nested.count(), 1, "{state:?}");
+        // A part of what projects share can be kept apart again.
+        let is_shared =
+            |path: &Path| state.shared.iter().any(|it| path.starts_with(state.path.join(it)));
+        assert_eq!(nested.filter(|other| !is_shared(&other.path)).count(), 1, "{state:?}");
         assert!(state.seed.iter().all(|entry| !state.read_only.contains(entry)));
     }
     for publishing in
