@@ -1,7 +1,5 @@
 use std::path::Path;
 
-use std::path::Path;
-
 use super::{name, policy};
 use crate::policy::filesystem::VARIABLES;
 use crate::policy::{Extent, Policy, Preset, Sources};
