@@ -1,5 +1,6 @@
 //! Judges a shell script by the policy's `[commands]`.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -23,9 +24,9 @@ const WRAPPERS: &[&str] = &[
     "unshare", "watch", "xargs",
 ];
 
-/// git's own options that take the next word.
-const GIT_VALUES: &[&str] =
-    &["-C", "-c", "--attr-source", "--config-env", "--git-dir", "--namespace", "--work-tree"];
+/// The long options of `chroot`, `sudo`, `unshare` and `xargs` that take the next word.
+const LONG_VALUES: &str = "--arg-file --chdir --delimiter --group --groups --max-args --max-chars \
+                           --max-procs --prompt --root --setgid --setuid --user --userspec --wd";
 
 /// After `time` or `!`, the grammar takes these for programs.
 const KEYWORDS: &[&str] = &["!", "{", "do", "elif", "else", "if", "then", "until", "while"];
@@ -111,26 +112,28 @@ fn started_by(words: &[String]) -> Result<Vec<Vec<String>>> {
     let (program, arguments) = (words[0].as_str(), &words[1..]);
     let script = |text: &str| Ok(shell::parse(text)?.commands);
     let is_option = |word: &String| word.starts_with(['-', '+']);
-    let is_assignment =
-        |word: &str| word.split_once('=').is_some_and(|(name, _)| !name.contains(['/', ' ']));
+    let is_stream =
+        |file: &str| ["/dev", "/proc"].iter().any(|top| Path::new(file).starts_with(top));
+    let unseen = || format!("{program} would read its commands from standard input or a pipe");
     match program {
         _ if KEYWORDS.contains(&program) => {
             Ok(vec![arguments.iter().skip_while(|word| is_assignment(word)).cloned().collect()])
         }
         "eval" => script(&arguments.join(" ")),
         "trap" => arguments.iter().find(|word| !is_option(word)).map_or(Ok(vec![]), |w| script(w)),
-        // The same command, without the options before its verb.
-        "git" if arguments.first().is_some_and(is_option) => {
-            let is_verb =
-                |&at: &usize| !is_option(&words[at]) && !GIT_VALUES.contains(&&*words[at - 1]);
-            let verb = (1..words.len()).find(is_verb);
-            Ok(Vec::from_iter(verb.map(|at| [&words[..1], &words[at..]].concat())))
+        "git" => Ok(Vec::from_iter(Commands::without_git_options(words))),
+        "source" | "." => {
+            let file = arguments.iter().find(|word| !is_option(word));
+            ensure!(!file.is_some_and(|file| is_stream(file)), unseen());
+            Ok(vec![])
         }
         "find" => {
             let runs = |word: &String| word.starts_with("-exec") || word.starts_with("-ok");
             let ends = |word: &String| word == ";" || word == "+";
             let actions = arguments.split(runs).skip(1);
-            Ok(actions.filter_map(|action| Some(action.split(ends).next()?.to_vec())).collect())
+            Ok(actions
+                .filter_map(|action| Some(filled(action.split(ends).next()?, "{}")))
+                .collect())
         }
         "command" if arguments.first().is_some_and(|word| word.eq_ignore_ascii_case("-v")) => {
             Ok(vec![])
@@ -149,13 +152,15 @@ fn started_by(words: &[String]) -> Result<Vec<Vec<String>>> {
             if let Some(at) = words.iter().position(|word| is_short(word) && word.contains('c')) {
                 return operand(at).map_or(Ok(vec![]), script);
             }
-            let is_stream = |file: &str| file.starts_with("/dev/") || file.starts_with("/proc/");
-            let piped = operand(0).is_none_or(is_stream) && arguments != ["--version"]
+            // The operand of `su` is a user.
+            let file = operand(0).filter(|_| program != "su");
+            let piped = file.is_none_or(is_stream) && arguments != ["--version"]
                 || arguments.iter().any(|word| is_short(word) && word.contains('s'));
-            ensure!(!piped, "{program} would read its commands from standard input");
+            ensure!(!piped, unseen());
             Ok(vec![])
         }
         _ if WRAPPERS.contains(&program) => {
+            ensure!(!opens_shell(program, arguments), unseen());
             // Which options take a value is not known, so the word after one is tried both ways.
             let mut operands = usize::from(matches!(program, "chroot" | "flock"));
             let (mut inner, mut after_option) = (Vec::new(), false);
@@ -175,8 +180,71 @@ fn started_by(words: &[String]) -> Result<Vec<Vec<String>>> {
                 }
                 after_option = is_option(word) && word != "--";
             }
+            inner.extend((program == "xargs").then(|| with_input(arguments)).flatten());
             Ok(inner)
         }
         _ => Ok(vec![]),
     }
+}
+
+fn is_assignment(word: &str) -> bool {
+    word.split_once('=').is_some_and(|(name, _)| !name.contains(['/', ' ']))
+}
+
+/// A wrapper's options, and what follows them. `valued` are the letters that take a value.
+fn split_options<'a>(arguments: &'a [String], valued: &str) -> (&'a [String], &'a [String]) {
+    let mut at = 0;
+    while let Some(word) = arguments.get(at).filter(|w| w.starts_with('-') || is_assignment(w)) {
+        let takes_next = match word.starts_with("--") {
+            true => LONG_VALUES.split(' ').any(|option| option == word),
+            false => {
+                word.starts_with('-') && word.find(|c| valued.contains(c)) == Some(word.len() - 1)
+            }
+        };
+        at += 1 + usize::from(takes_next);
+    }
+    arguments.split_at(at.min(arguments.len()))
+}
+
+/// Whether a wrapper is given no command, and starts a shell in its place.
+fn opens_shell(program: &str, arguments: &[String]) -> bool {
+    let asks_for_one = |word: &String| match word.strip_prefix("--") {
+        Some(long) => matches!(long, "shell" | "login"),
+        None => word.starts_with('-') && word.contains(['s', 'i']),
+    };
+    let operands = |valued| split_options(arguments, valued).1.len();
+    match program {
+        "sudo" | "doas" => operands("CDRTUacghprtu") == 0 && arguments.iter().any(asks_for_one),
+        "chroot" => operands("") == 1,
+        "unshare" => operands("GRSw") == 0 && arguments != ["--help"] && arguments != ["--version"],
+        _ => false,
+    }
+}
+
+/// The command of `xargs`, with the words that it reads.
+fn with_input(arguments: &[String]) -> Option<Vec<String>> {
+    let (options, command) = split_options(arguments, "EILPadns");
+    let mark = options.iter().enumerate().rev().find_map(|(at, option)| {
+        if let Some(rest) = option.strip_prefix("--replace") {
+            return Some(rest.strip_prefix('=').unwrap_or("{}"));
+        }
+        let letters = option.strip_prefix('-')?.trim_start_matches(['0', 'o', 'p', 'r', 't', 'x']);
+        match letters.split_at_checked(1)? {
+            ("I", "") => options.get(at + 1).map(String::as_str),
+            ("i", "") => Some("{}"),
+            ("I" | "i", mark) => Some(mark),
+            _ => None,
+        }
+    });
+    (!command.is_empty()).then(|| match mark {
+        // Unquoted, the braces of `-I{}` are read as an expansion.
+        Some(mark) if mark.contains(UNKNOWN) => filled(command, "{}"),
+        Some(mark) => filled(command, mark),
+        None => [command, &[UNKNOWN.into()]].concat(),
+    })
+}
+
+/// The words, with unknown text for each `mark` in them.
+fn filled(words: &[String], mark: &str) -> Vec<String> {
+    words.iter().map(|word| word.replace(mark, &UNKNOWN.to_string())).collect()
 }

@@ -10,6 +10,7 @@ use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use percent_encoding::percent_decode_str;
 
 use super::credentials::Credentials;
+use super::search::{Narrowing, trees};
 use crate::events::{Event, untrusted};
 use crate::policy::{Mode, Reason};
 
@@ -30,32 +31,15 @@ const CREDENTIAL: &str = "Credentials are hidden unless allow_read names them:";
 pub struct Hidden<'a> {
     patterns: &'a [String],
     pub credentials: Option<Credentials<'a>>,
+    /// A sandbox has covered the files already, so no directory is walked.
+    pub sandboxed: bool,
     cwd: &'a Path,
     /// The patterns, and those that start with a link as they read from its target.
     resolved: OnceCell<Vec<String>>,
     /// Built on first use, since most calls name nothing like a hidden file.
     set: OnceCell<GlobSet>,
     looks: Cell<usize>,
-}
-
-/// The globs that narrow a search.
-#[derive(Default)]
-pub struct Narrowing {
-    pub wanted: Vec<String>,
-    left_out: Vec<String>,
-}
-
-impl Narrowing {
-    /// As ripgrep reads it: `!` leaves files out, and a later glob can bring them back.
-    pub fn add(&mut self, glob: &str) {
-        match glob.strip_prefix('!') {
-            Some(glob) => self.left_out.push(glob.to_owned()),
-            None => {
-                self.left_out.clear();
-                self.wanted.push(glob.to_owned());
-            }
-        }
-    }
+    entries: Cell<usize>,
 }
 
 impl<'a> Hidden<'a> {
@@ -63,10 +47,12 @@ impl<'a> Hidden<'a> {
         Self {
             patterns,
             credentials: None,
+            sandboxed: false,
             cwd,
             resolved: OnceCell::new(),
             set: OnceCell::new(),
             looks: Cell::new(0),
+            entries: Cell::new(0),
         }
     }
 
@@ -86,6 +72,9 @@ impl<'a> Hidden<'a> {
         }
         let (mut places, mut seen) = (BTreeSet::from([self.cwd.to_owned()]), BTreeSet::new());
         for words in commands {
+            if words.iter().flat_map(|word| word.split(['=', ':'])).any(is_other_tilde) {
+                return Ok(true);
+            }
             for word in words.iter().filter(|word| word.contains(GLOB)) {
                 if !self.patterns.is_empty()
                     || places.iter().any(|place| self.may_match_credential(place, word))
@@ -99,6 +88,9 @@ impl<'a> Hidden<'a> {
                         return Ok(true);
                     }
                 }
+            }
+            if places.iter().any(|place| self.may_read_below(place, words)) {
+                return Ok(true);
             }
             // A `cd` may fail or be in a subshell, so the earlier places still count.
             match &words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
@@ -115,56 +107,55 @@ impl<'a> Hidden<'a> {
     }
 
     /// A search of the content of `roots`, or else of the working directory.
-    pub fn judge_search(
-        &self,
-        roots: &[&str],
-        Narrowing { wanted, left_out }: &Narrowing,
-        sandboxed: bool,
-    ) -> Result<Option<Event>> {
+    pub fn judge_search(&self, roots: &[&str], narrowing: &Narrowing) -> Result<Option<Event>> {
         if self.is_empty() {
             return Ok(None);
         }
         let roots = if roots.is_empty() { &["."] } else { roots };
-        let globs = roots.len() * (wanted.len() + left_out.len()).max(1);
+        let globs = roots.len() * narrowing.count().max(1);
         ensure!(globs <= MOST_GLOBS, "it has over {MOST_GLOBS} paths and globs");
         for root in roots.iter().flat_map(|root| spellings(root)).map(|root| self.absolute(&root)) {
-            let named: Vec<_> = wanted.iter().map(|glob| root.join(glob)).collect();
+            let named: Vec<_> = narrowing.wanted.iter().map(|glob| root.join(glob)).collect();
             for path in [&root].into_iter().chain(&named) {
                 if let Some(refusal) = self.refuse(path)? {
                     return Ok(Some(refusal));
                 }
             }
-            // A sandbox has covered the files already.
-            let Some(real) = root.canonicalize().ok().filter(|_| !sandboxed) else { continue };
-            let credential = |wanted: &dyn Fn(&Path) -> bool| {
-                self.credentials.as_ref()?.find_below(&real, wanted)
-            };
-            if self.patterns.is_empty() && credential(&|_| true).is_none() {
-                continue;
-            }
-            let filter = |globs: &[String], any_case| {
-                let anywhere = globs.iter().map(|glob| glob.trim_start_matches('/'));
-                let anywhere = anywhere.map(|glob| glob.trim_start_matches("./"));
-                set(
-                    anywhere.flat_map(|glob| [format!("**/{glob}"), format!("**/{glob}/**")]),
-                    any_case,
-                )
-            };
-            // Gemini CLI ignores letter case.
-            let (only, not) = (filter(wanted, true)?, filter(left_out, false)?);
-            let searched = |path: &Path| {
-                let path = path.strip_prefix(&real).unwrap_or(path);
-                (only.is_empty() || only.is_match(path)) && !not.is_match(path)
-            };
-            let advice = " This search would read it. A narrower path or glob leaves it out.";
-            if let Some(path) = self.find_below(&real, searched)? {
-                return Ok(Some(refusal(DENIED, &path, advice)));
-            }
-            if let Some(path) = credential(&searched) {
-                return Ok(Some(refusal(CREDENTIAL, &path, advice)));
+            if let Some(refusal) = self.refuse_below(&root, narrowing)? {
+                return Ok(Some(refusal));
             }
         }
         Ok(None)
+    }
+
+    /// Whether a command such as `grep -r` could come upon a hidden file, or that cannot be told.
+    fn may_read_below(&self, place: &Path, words: &[String]) -> bool {
+        // A glob may match anything in its directory.
+        let root = |word: &str| match word.find(GLOB) {
+            Some(at) => absolute(place, &word[..word[..at].rfind('/').map_or(0, |at| at + 1)]),
+            None => absolute(place, word),
+        };
+        let is_clear =
+            |word| matches!(self.refuse_below(&root(word), &Narrowing::default()), Ok(None));
+        !trees(words, |word| root(word).exists()).into_iter().all(is_clear)
+    }
+
+    fn refuse_below(&self, root: &Path, narrowing: &Narrowing) -> Result<Option<Event>> {
+        let Some(real) = (!self.sandboxed).then(|| real(root)).flatten() else { return Ok(None) };
+        let credential =
+            |wanted: &dyn Fn(&Path) -> bool| self.credentials.as_ref()?.find_below(&real, wanted);
+        if !self.may_hold(&real) && credential(&|_| true).is_none() {
+            return Ok(None);
+        }
+        // ripgrep knows its working directory by its real path only.
+        let way = root.strip_prefix(self.cwd).ok().filter(|_| real.starts_with(self.cwd));
+        let filter = narrowing.filter(way.unwrap_or(root))?;
+        let searched = |path: &Path| filter(path.strip_prefix(&real).unwrap_or(path));
+        let advice = " This search would read it. A narrower path or glob leaves it out.";
+        if let Some(path) = self.find_below(&real, searched)? {
+            return Ok(Some(refusal(DENIED, &path, advice)));
+        }
+        Ok(credential(&searched).map(|path| refusal(CREDENTIAL, &path, advice)))
     }
 
     fn is_empty(&self) -> bool {
@@ -256,21 +247,23 @@ impl<'a> Hidden<'a> {
         })
     }
 
+    /// False only if no pattern can match beneath this real path.
+    fn may_hold(&self, directory: &Path) -> bool {
+        let mut bases = self.resolved().iter().map(|pattern| Path::new(split(pattern).0));
+        bases.any(|base| base.starts_with(directory) || directory.starts_with(base))
+    }
+
     /// `root` is a real path.
     fn find_below(&self, root: &Path, searched: impl Fn(&Path) -> bool) -> Result<Option<PathBuf>> {
-        let may_hold = |directory: &Path| {
-            let mut bases = self.resolved().iter().map(|pattern| Path::new(split(pattern).0));
-            bases.any(|base| base.starts_with(directory) || directory.starts_with(base))
-        };
-        let (mut open, mut seen) = (vec![(root.to_owned(), false)], 0);
+        let mut open = vec![(root.to_owned(), false)];
         while let Some((directory, is_hidden)) = open.pop() {
             for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
-                seen += 1;
-                ensure!(seen <= MOST_ENTRIES, "it searches over a million files. Narrow its path");
+                let seen = self.entries.replace(self.entries.get() + 1);
+                ensure!(seen < MOST_ENTRIES, "it searches over a million files. Narrow its path");
                 let path = entry.path();
                 let is_hidden = is_hidden || self.set()?.is_match(&path);
                 if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-                    if is_hidden || may_hold(&path) {
+                    if is_hidden || self.may_hold(&path) {
                         open.push((path, is_hidden));
                     }
                 } else if is_hidden && searched(&path) {
@@ -288,6 +281,11 @@ fn absolute(cwd: &Path, path: &str) -> PathBuf {
         (Ok(rest), Some(home)) => home.join(rest),
         _ => cwd.join(path),
     }
+}
+
+/// Only the shell knows where `~alice`, `~+`, `~-` or `~2` leads.
+fn is_other_tilde(path: &str) -> bool {
+    path.strip_prefix('~').is_some_and(|rest| !rest.is_empty() && !rest.starts_with('/'))
 }
 
 /// Gemini CLI drops zero bytes and a leading `@` from a path, and then decodes it as a URL.

@@ -5,10 +5,12 @@ use serde_json::Value;
 
 use super::call::Call;
 use super::credentials::Credentials;
-use super::files::{Hidden, Narrowing};
+use super::files::Hidden;
+use super::search::Narrowing;
 use super::{commands, urls};
 use crate::events::{Event, Verdict, printable};
 use crate::policy::{Extent, Mode, Policy, Reason};
+use crate::report::Need;
 
 const PATH_KEYS: &[&str] = &[
     "file_path",
@@ -74,6 +76,7 @@ pub fn judge(call: &Call, policy: &Policy, sandboxed: bool) -> Result<Option<Eve
     let mut hidden = Hidden::new(&policy.filesystem.deny_read, &call.cwd);
     // A sandbox has covered them already, and knows which of them its presets open.
     hidden.credentials = (!sandboxed).then(|| Credentials::but_for(&policy.filesystem.allow_read));
+    hidden.sandboxed = sandboxed;
     let paths = call.strings(PATH_KEYS);
     match Tool::of(call) {
         Tool::Shell => {
@@ -85,7 +88,7 @@ pub fn judge(call: &Call, policy: &Policy, sandboxed: bool) -> Result<Option<Eve
         Tool::Fetch => fetch(call, policy, &hidden),
         Tool::File if paths.is_empty() => bail!("it names no file"),
         Tool::File | Tool::Other => hidden.judge(&paths),
-        Tool::Search => hidden.judge_search(&paths, &narrowing(call), sandboxed),
+        Tool::Search => hidden.judge_search(&paths, &narrowing(call)),
         Tool::Mcp => mcp(call, policy, &hidden),
         Tool::Write => Ok(None),
     }
@@ -166,13 +169,17 @@ fn mcp(call: &Call, policy: &Policy, hidden: &Hidden) -> Result<Option<Event>> {
     Ok(all(judged).filter(|event| event.is_denial() || (fetches && method == "GET")))
 }
 
-/// One refusal refuses the call, and it is allowed only if every part is.
+/// One refusal refuses the call, and it is allowed only if every part is. A refusal that can be
+/// appealed comes after those that cannot, or one yes would let them through.
 fn all(parts: Vec<Option<Event>>) -> Option<Event> {
     let rank = |part: &Option<Event>| match part {
-        Some(event) if event.verdict == Verdict::Deny => u8::from(event.rule.is_none()),
-        Some(event) if event.verdict != Verdict::Allow => 2,
-        None => 3,
-        Some(_) => 4,
+        Some(event) if event.verdict == Verdict::Deny => match Need::of(event) {
+            None => u8::from(event.rule.is_none()),
+            Some(_) => 2 + u8::from(event.rule.is_none()),
+        },
+        Some(event) if event.verdict != Verdict::Allow => 4,
+        None => 5,
+        Some(_) => 6,
     };
     parts.into_iter().min_by_key(rank)?
 }

@@ -14,6 +14,7 @@ mod install;
 mod judge;
 mod news;
 mod record;
+mod search;
 mod shell;
 #[cfg(test)]
 mod tests;

@@ -290,6 +290,7 @@ impl Reader<'_> {
             // The grammar takes `] [` for one word.
             "word" if source.contains('{') || has_bare_space(source) => UNKNOWN.into(),
             "word" => unescape(source, |_| true),
+            "process_substitution" => format!("/dev/fd/{UNKNOWN}"),
             "raw_string" => inside().to_owned(),
             "string" => {
                 let (mut word, mut from) = (String::new(), node.start_byte() + 1);

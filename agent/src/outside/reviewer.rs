@@ -41,6 +41,7 @@ impl Review {
         let program = program.with_context(|| {
             format!("{} is no executable program", printable_path(&reviewer.program))
         })?;
+        setting.check_started(setting.sought_by(&program, &reviewer.arguments))?;
         // A script or a prompt that the sandbox can edit is the sandbox's own answer.
         for argument in &reviewer.arguments {
             let path = Path::new(

@@ -12,6 +12,9 @@ const MOST_UNSANDBOXED: usize = 100;
 const LONGEST_TEXT: usize = 1000;
 /// Stands between words. No argument can hold it, so a quoted space never passes for one.
 const GAP: &str = "\0";
+/// git's own options that take the next word.
+const GIT_VALUES: &str =
+    "-C -c --attr-source --config-env --git-dir --namespace --shallow-file --work-tree";
 
 #[derive(Clone, Debug, Default)]
 pub struct Commands {
@@ -125,9 +128,21 @@ pub(super) fn glob_matches(glob: &str, text: &str) -> bool {
 impl Commands {
     /// The rule that lets a command leave the sandbox. A deny rule keeps it in.
     pub fn leaves(&self, words: &[String]) -> Option<&CommandRule> {
-        let is_denied = CommandRule::matching(&self.deny, words).is_some();
+        let denies = |words: &[String]| CommandRule::matching(&self.deny, words).is_some();
+        let is_denied =
+            denies(words) || Self::without_git_options(words).is_some_and(|w| denies(&w));
         let is_words = !words.iter().any(|word| word.contains(GAP));
         CommandRule::matching(&self.unsandboxed, words).filter(|_| is_words && !is_denied)
+    }
+
+    /// The same git command without the options before its verb, if it has both.
+    pub fn without_git_options(words: &[String]) -> Option<Vec<String>> {
+        words.first().filter(|program| *program == "git")?;
+        let mut verb = 1;
+        while words.get(verb)?.starts_with('-') {
+            verb += 1 + usize::from(GIT_VALUES.split(' ').any(|option| option == words[verb]));
+        }
+        (verb > 1).then(|| [&words[..1], &words[verb..]].concat())
     }
 
     pub(super) fn warnings(&self) -> impl Iterator<Item = Warning> {

@@ -104,6 +104,20 @@ fn a_reviewer_that_the_sandbox_could_edit_is_refused() {
         let policy = lab.policy(format!("reviewer.command = '{command}'"));
         lab.run(policy, "true").exits(125).stderr_has("the sandbox could change");
     }
+
+    program(&lab, "sound", "echo deny");
+    lab.sh("ln -s $PWD/review ~/bin/linked; ln -s $PWD/later ~/bin/dangling").succeeds();
+    let path = format!("{}/bin:{}:/usr/bin:/bin", lab.home().display(), lab::BIN);
+    let run = |command: &str| {
+        lab.run(lab.policy(format!("reviewer.command = '{command}'")), "true").env("PATH", &path)
+    };
+    for name in ["linked", "dangling", "-S A=1 linked -u", "/root/link"] {
+        lab.write(lab.home().join("script"), format!("#!/usr/bin/env {name}\n"));
+        run("~/script").exits(125).stderr_has("the sandbox could change");
+    }
+    run("env linked").exits(125).stderr_has("the sandbox could change");
+    lab.write(lab.home().join("script"), "#!/usr/bin/env sound\n");
+    run("~/script").succeeds();
     lab.run(lab.policy("reviewer.command = 'absent'"), "true")
         .exits(125)
         .stderr_has("no executable");
@@ -156,4 +170,36 @@ fn an_unsandboxed_command_runs_outside_as_the_policy_chose_it() {
     let is_running =
         || lab.sh("grep -q '^State:.[RS]' /proc/$(cat waiting)/status").output().code == 0;
     wait_until("the command has ended with its sandbox", || !is_running());
+}
+
+#[test]
+fn a_deny_rule_keeps_git_inside_whatever_its_options() {
+    let lab = Lab::new();
+    program(&lab, "git", r#"[ -n "$EGRESSWALL_SANDBOX" ] && echo inside || echo outside"#);
+    let policy = lab.policy("commands.unsandboxed = ['git *']\ncommands.deny = ['git push *']");
+    let path = format!("{}/bin:{}:/usr/bin:/bin", lab.home().display(), lab::BIN);
+    let run = lab.run(policy, "git -C . fetch; git push; git -C . --no-pager push");
+    assert_eq!(run.env("PATH", path).succeeds().stdout, "outside\ninside\ninside\n");
+}
+
+#[test]
+fn no_variable_leads_outside_into_a_directory_with_a_space_in_its_name() {
+    let lab = Lab::new();
+    program(&lab, "show", "env | grep ^OURS_");
+    lab.sh("mkdir ~/'My Work'").succeeds();
+    let policy =
+        lab.policy("commands.unsandboxed = ['show']\nfilesystem.allow_write = ['~/My Work']");
+    let home = lab.home().display().to_string();
+    let mut run =
+        lab.run(policy, "show").env("PATH", format!("{home}/bin:{}:/usr/bin:/bin", lab::BIN));
+    for (name, value) in [
+        ("OURS_WHOLE", format!("{home}/My Work/.docker")),
+        ("OURS_LIST", format!("/etc/a:{home}/My Work:/etc/b")),
+        ("OURS_QUOTED", format!("ssh -F '{home}/My Work/config' -v")),
+        ("OURS_ESCAPED", format!("-I{home}/My\\ Work -O2")),
+        ("OURS_KEPT", format!("{home}/My Works")),
+    ] {
+        run = run.env(name, value);
+    }
+    assert_eq!(run.succeeds().stdout, format!("OURS_KEPT={home}/My Works\n"));
 }
