@@ -170,10 +170,10 @@ pub(crate) fn share(client: &Machine, outside: &Path, inside: &Path) {
     attach().unwrap_or_else(|error| panic!("share {}: {error}", outside.display()));
 }
 
-/// Finds a program that cargo built beside the running one, or beside its `deps` directory.
+/// Finds a program that cargo built beside the running one. A test's is in `build/lab/HASH/out`.
 fn built(program: &str) -> PathBuf {
     let running = env::current_exe().expect("find the running program");
-    let mut candidates = running.ancestors().skip(1).take(2).map(|path| path.join(program));
+    let mut candidates = running.ancestors().skip(1).take(5).map(|path| path.join(program));
     let found = candidates.find(|path| path.is_file());
     found.unwrap_or_else(|| panic!("{program} is not built; run `cargo build` first"))
 }

@@ -5,10 +5,11 @@ use anyhow::Result;
 use crate::setup;
 use crate::shell::{Run, as_root, cargo, executable, target};
 
-const SRT: &str = "@anthropic-ai/sandbox-runtime@0.0.78";
+const SRT: &str = "@anthropic-ai/sandbox-runtime@0.0.84";
 const NONO: &str = "nono-cli@0.81.0";
 
 pub fn run(arguments: &[String]) -> Result<()> {
+    setup::node()?;
     setup::install(&[setup::BUILD, setup::EXAMPLE, setup::BENCH])?;
     let peers = target()?.join("peers");
     if !peers.join("node_modules/.bin/srt").exists() {

@@ -35,7 +35,7 @@ const WITHOUT_BPF: &str = "without_bpf";
 const ITS_OPTIONS: &str = "lsm=landlock,lockdown,yama,integrity,apparmor lockdown=confidentiality";
 
 pub fn all() -> Result<()> {
-    setup::install(&[setup::BUILD, setup::EXAMPLE, setup::LAB, setup::VM])?;
+    setup::lab(setup::VM)?;
     // One build for every stage. It makes `egresswall` too, for that package's own tests.
     let test = "test --features egresswall/kubernetes";
     let tests = timed("build", || executable(&format!("{test} --no-run"), "lab"))?;
@@ -88,7 +88,7 @@ pub fn lint() -> Result<()> {
 }
 
 fn build_lab_tests() -> Result<PathBuf> {
-    setup::install(&[setup::BUILD, setup::EXAMPLE, setup::LAB])?;
+    setup::lab(&[])?;
     cargo("build --bin egresswall").run()?;
     executable("test --no-run --test lab", "lab")
 }

@@ -17,8 +17,8 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     ("kubernetes", |e2e| crate::kubernetes::scenario(e2e.debug, &e2e.tests)),
 ];
 
-const CLAUDE_CODE: &str = "@anthropic-ai/claude-code@2.1.358";
-const DEVCONTAINER: &str = "@devcontainers/cli@0.88.0";
+const CLAUDE_CODE: &str = "@anthropic-ai/claude-code@2.1.359";
+const DEVCONTAINER: &str = "@devcontainers/cli@0.93.0";
 
 type Scenario = fn(&E2e) -> Result<()>;
 
@@ -57,7 +57,7 @@ impl E2e {
 
 /// Runs `tests/tests/agent`, which starts the real Claude Code in a lab.
 fn agent(e2e: &E2e) -> Result<()> {
-    setup::install(&[setup::BUILD, setup::EXAMPLE, setup::LAB])?;
+    setup::lab(&[])?;
     setup::npm(CLAUDE_CODE, &target()?.join("tmp/agent"))?;
     cargo("build --bin egresswall --bin probe").run()?;
     as_root(executable("test --no-run --test agent", "agent")?).args(&e2e.tests).run()
@@ -65,7 +65,7 @@ fn agent(e2e: &E2e) -> Result<()> {
 
 /// The guest gets the `devcontainer` command, and this machine's Node to run it.
 fn docker(e2e: &E2e) -> Result<()> {
-    setup::install(&[&[("nodejs", "node"), ("npm", "npm")]])?;
+    setup::node()?;
     let prefix = target()?.join("tmp/devcontainer");
     setup::npm(DEVCONTAINER, &prefix)?;
     let cli = prefix.canonicalize()?.join("node_modules/.bin/devcontainer");

@@ -56,9 +56,10 @@ fn sources() -> Result<Vec<PathBuf>> {
 }
 
 fn cargo(subcommand: &str, arguments: &[&str]) -> Result<()> {
-    crate::setup::ebpf_toolchain()?;
+    let linker = crate::setup::ebpf_toolchain()?;
     let home = std::env::var("HOME").unwrap_or_default();
     let flags = [
+        &format!("-Clinker={}", linker.display()),
         "-Cdebuginfo=2",
         "-Clink-arg=--btf",
         // Otherwise each small copy or fill becomes a call to a loop over bytes.

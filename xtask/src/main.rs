@@ -116,7 +116,7 @@ fn main() -> ExitCode {
         Task::BuildEbpf { debug: false } => ebpf::build(),
         Task::BuildEbpf { debug: true } => ebpf::build_debug(),
         Task::Lint => check::lint(),
-        Task::Setup => setup::install(&[setup::BUILD, setup::EXAMPLE, setup::LAB, setup::VM]),
+        Task::Setup => setup::lab(setup::VM),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,12 +1,13 @@
 //! Installs what a task needs and the machine lacks.
 
-use std::env;
-use std::path::Path;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::shell::{Run, as_root, cargo, find};
+use crate::shell::{Run, as_root, cargo, find, root};
 
 /// Debian packages, each with a program or file that shows that it is there, however it came.
 pub type Packages = &'static [(&'static str, &'static str)];
@@ -28,7 +29,7 @@ pub const EXAMPLE: Packages = &[
     ("openssl", "openssl"),
 ];
 
-pub const LAB: Packages = &[
+const LAB: Packages = &[
     ("bind9-dnsutils", "dig"),
     ("bpftool", "bpftool"),
     ("chromium", "chromium"),
@@ -39,8 +40,6 @@ pub const LAB: Packages = &[
     ("iputils-ping", "ping"),
     ("musl-tools", "musl-gcc"),
     ("nftables", "nft"),
-    ("nodejs", "node"),
-    ("npm", "npm"),
     ("openssh-client", "ssh"),
     ("openssh-server", "sshd"),
     ("python3", "python3"),
@@ -72,8 +71,6 @@ pub const BENCH: Packages = &[
     ("git", "git"),
     ("mitmproxy", "mitmdump"),
     ("nftables", "nft"),
-    ("nodejs", "node"),
-    ("npm", "npm"),
     ("ripgrep", "rg"),
     ("socat", "socat"),
     ("squid-openssl", "/usr/lib/squid/security_file_certgen"),
@@ -87,11 +84,6 @@ const SERVICES: [(&str, &str); 4] = [
     ("nginx-light", "nginx"),
     ("openssh-server", "ssh"),
     ("squid-openssl", "squid"),
-];
-
-const LLVM: Packages = &[
-    ("libpolly-22-dev", "/usr/lib/llvm-22/lib/libPolly.a"),
-    ("llvm-22-dev", "/usr/lib/llvm-22/include/llvm-c"),
 ];
 
 pub fn install(groups: &[Packages]) -> Result<()> {
@@ -130,6 +122,23 @@ fn apt_get(action: &str) -> Command {
     command
 }
 
+/// Debian's Node.js is too old, so this one is checked and not installed.
+pub fn node() -> Result<()> {
+    let wanted: u32 = include_str!("../../.node-version").trim().parse()?;
+    let remedy = || format!("install Node.js {wanted} or later, with npm, under /usr/local");
+    let mut node = Command::new(find("node").with_context(remedy)?);
+    let found: u32 =
+        node.args(["-p", "process.versions.node.split('.')[0]"]).read()?.trim().parse()?;
+    ensure!(found >= wanted && find("npm").is_some(), "{}; this is Node.js {found}", remedy());
+    Ok(())
+}
+
+/// Installs what the lab's tests need, and these.
+pub fn lab(more: Packages) -> Result<()> {
+    node()?;
+    install(&[BUILD, EXAMPLE, LAB, more])
+}
+
 /// Installs a package from npm under `prefix`, and runs none of its scripts.
 pub fn npm(package: &str, prefix: &Path) -> Result<()> {
     eprintln!("xtask: installing {package}");
@@ -137,29 +146,47 @@ pub fn npm(package: &str, prefix: &Path) -> Result<()> {
     Command::new("npm").args(arguments).arg(prefix).run()
 }
 
+fn sysroot() -> Result<PathBuf> {
+    Ok(Command::new("rustc").args(["--print", "sysroot"]).read()?.trim().into())
+}
+
 /// Adds a component of the Rust toolchain, unless `sign` is already in the sysroot.
 pub fn component(name: &str, sign: &str) -> Result<()> {
-    let sysroot = Command::new("rustc").args(["--print", "sysroot"]).read()?;
-    if Path::new(sysroot.trim()).join(sign).exists() {
+    if sysroot()?.join(sign).exists() {
         return Ok(());
     }
     let added = Command::new("rustup").args(["component", "add", name]).run();
     added.with_context(|| format!("the Rust toolchain lacks {name}; install it"))
 }
 
-/// Installs what compiling the eBPF crate needs: the source of `core`, and bpf-linker.
-pub fn ebpf_toolchain() -> Result<()> {
+/// Installs what compiling the eBPF crate needs, and returns the linker.
+///
+/// bpf-linker reads the compiler's bitcode, so it is built on the compiler's own LLVM.
+pub fn ebpf_toolchain() -> Result<PathBuf> {
     const VERSION: &str = "0.13.0";
+    const LLVM: &str = "libLLVM.so.23.";
 
     component("rust-src", "lib/rustlib/src/rust/library/core")?;
-    let present = Command::new("bpf-linker").arg("--version").read();
-    if present.is_ok_and(|version| version.contains(VERSION)) {
-        return Ok(());
+    let mut libraries = fs::read_dir(sysroot()?.join("lib"))?.flatten();
+    let library = libraries.find(|file| file.file_name().as_bytes().starts_with(LLVM.as_bytes()));
+    let library = library.with_context(|| {
+        format!("bpf-linker {VERSION} needs a Rust toolchain from rustup that has {LLVM}*")
+    })?;
+    let prefix = root().join("target/bpf-linker").join(VERSION).join(library.file_name());
+    let linker = prefix.join("bin/bpf-linker");
+    if linker.exists() {
+        return Ok(linker);
     }
-    install(&[LLVM]).context("bpf-linker needs LLVM 22; apt.llvm.org has it for every release")?;
-    let path = format!("/usr/lib/llvm-22/bin:{}", env::var("PATH")?);
-    cargo("install bpf-linker --no-default-features --features llvm-22 --version")
-        .arg(VERSION)
-        .env("PATH", path)
-        .run()
+    fs::create_dir_all(prefix.join("lib"))?;
+    // The name that it is linked by, and the name that it is loaded by.
+    for name in ["libLLVM.so".into(), library.file_name()] {
+        Command::new("ln")
+            .arg("-sf")
+            .arg(library.path())
+            .arg(prefix.join("lib").join(name))
+            .run()?;
+    }
+    let mut install = cargo("install --debug --locked bpf-linker --version");
+    install.arg(VERSION).arg("--root").arg(&prefix).env("LLVM_PREFIX", &prefix).run()?;
+    Ok(linker)
 }

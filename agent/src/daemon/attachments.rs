@@ -109,13 +109,13 @@ impl Entry {
 
     /// Leaves its name to a declared attachment, and stays only until a reload can guard that.
     pub fn give_up_name(&mut self) {
-        let id = self.sandbox.as_ref().map_or(0, |sandbox| sandbox.id().0);
-        self.attachment.name += &format!("{LEAVING}{id:08x}");
+        self.attachment.name.push(LEAVING);
         self.is_declared = true;
     }
 
-    pub fn was_named(&self, name: &str) -> bool {
-        self.attachment.name.split(LEAVING).next() == Some(name)
+    /// The name that a person gave it, and that its sandboxes have.
+    pub fn given_name(&self) -> &str {
+        self.attachment.name.trim_end_matches(LEAVING)
     }
 
     /// Guards the target as it stands, because root asks, or says why that would be in vain.
@@ -129,7 +129,7 @@ impl Entry {
         let (cgroup, caller) = (cgroup.as_path(), peer.pid);
         let target = &self.attachment.target;
         let is_starting = Cgroup(cgroup).processes().any(|process| process.pid == caller);
-        let ours = Some(caller).filter(|_| is_starting);
+        let ours = is_starting.then_some(caller);
         bypass::refuse(self.inspect(engine, cgroup, unit.as_ref(), ours))?;
         let advice = match target {
             Target::Unit(unit) if !is_starting && !unit.ends_with(".slice") => Some(format!(
@@ -271,7 +271,7 @@ impl Entry {
         // Grants end with their sandbox, and these sources may have been taken from one.
         let sources = self.sources.with_grants([]);
         // The old programs go only once the new ones are on.
-        let new = engine.attach(&self.attachment.name, sources, place, member.as_ref())?;
+        let new = engine.attach(self.given_name(), sources, place, member.as_ref())?;
         self.files = files;
         self.sandbox.replace(new).map_or(Ok(()), |old| engine.end_now(&old))
     }

@@ -209,7 +209,7 @@ impl Inspection<'_> {
                 || found.uid() == powers.uid && found.mode() & 0o200 != 0
                 || powers.groups.contains(&found.gid()) && found.mode() & 0o020 != 0
         };
-        let known = sockets(Some(powers.uid).filter(|_| !is_root));
+        let known = sockets((!is_root).then_some(powers.uid));
         let mut seen = BTreeSet::new();
         for path in known.iter().chain(&powers.mounted) {
             let is = |usual: &str| path.file_name() == Path::new(usual).file_name();

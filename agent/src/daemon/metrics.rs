@@ -1,6 +1,5 @@
 //! Prometheus metrics, on a Unix socket for root, and on a TCP address if one is configured.
 
-use std::convert::Infallible;
 use std::fmt::Write;
 use std::net::SocketAddr;
 use std::path::Path;
@@ -74,7 +73,7 @@ async fn answer(
             CONTENT_TYPE,
             hyper::http::HeaderValue::from_static("text/plain; version=0.0.4"),
         );
-        Ok::<_, Infallible>(response)
+        Ok::<_, !>(response)
     });
     let connection =
         http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);

@@ -41,7 +41,7 @@ use crate::engine::{self, Cgroup, Engine, Origin, RUNTIME};
 const TICK: Duration = Duration::from_millis(500);
 
 /// Serves until it is told to stop, and then ends the process. Sandboxes stay guarded.
-pub fn serve(config: Option<PathBuf>) -> Result<std::convert::Infallible> {
+pub fn serve(config: Option<PathBuf>) -> Result<!> {
     ensure!(
         rustix::process::geteuid().is_root(),
         "the daemon needs root. Start it with sudo or systemd"

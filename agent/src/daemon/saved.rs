@@ -68,7 +68,7 @@ impl Saved {
     /// same name as its replacement.
     pub fn find_owner(&self, sandbox: &Sandbox) -> Option<usize> {
         let is_there = |entry: &Entry| {
-            entry.cgroup.as_deref() == Some(sandbox.cgroup()) && entry.was_named(&sandbox.name)
+            entry.cgroup.as_deref() == Some(sandbox.cgroup()) && entry.given_name() == sandbox.name
         };
         self.entries.iter().position(is_there).or_else(|| self.find(&sandbox.name))
     }

@@ -114,11 +114,14 @@ impl Daemon {
             }
         }
         for mut entry in gone {
-            if are_guarded || entry.sandbox.is_none() {
+            // One that is not running may start at any time.
+            let is_renamed = entry.sandbox.is_none()
+                && state.entries.iter().any(|new| new.attachment.target == entry.attachment.target);
+            if are_guarded || is_renamed {
                 let note = format!("{}: detached.", entry.attachment.name);
                 outcomes.push(entry.release(&self.engine).map(|()| vec![note]));
             } else {
-                if state.find(&entry.attachment.name).is_some() {
+                while state.find(&entry.attachment.name).is_some() {
                     entry.give_up_name();
                 }
                 state.entries.push(entry);

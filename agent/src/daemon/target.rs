@@ -124,7 +124,7 @@ pub fn ask(program: &str, arguments: &[&str]) -> Result<String> {
         "{program} failed: {}",
         String::from_utf8_lossy(&output.stderr).trim()
     );
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    Ok(String::from_utf8_lossy_owned(output.stdout))
 }
 
 #[cfg(test)]

@@ -180,7 +180,7 @@ impl Judge {
             Some(name) => name.as_str(),
             None => {
                 escaped = lookup.query.name.to_ascii();
-                escaped.strip_suffix('.').unwrap_or(&escaped)
+                escaped.trim_suffix('.')
             }
         };
         self.gate.record(Denial { client, host, address, hop, refusal, expansion });

@@ -33,7 +33,7 @@ impl Process {
         let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", handle.as_raw_fd()))?;
         let pid = numbers(&info, "Pid:").next().context("the process has ended")?;
         let status = fs::read(format!("/proc/{pid}/status")).context("the process has ended")?;
-        let status = String::from_utf8_lossy(&status).into_owned();
+        let status = String::from_utf8_lossy_owned(status);
         let ids = numbers(&status, "PPid:").chain(numbers(&status, "Uid:")).collect::<Vec<_>>();
         let [parent, real, effective, saved, _] = ids[..] else {
             anyhow::bail!("cannot read the status of process {pid}");

@@ -50,7 +50,7 @@ pub fn name_files(root: &Path) -> Result<[String; 2]> {
             Ok(_) | Err(Errno::NOENT) => {}
             Err(error) => return Err(error.into()),
         }
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
+        Ok(String::from_utf8_lossy_owned(bytes))
     };
     let [resolv_conf, hosts] =
         NAME_FILES.map(|path| read(path).with_context(|| format!("cannot read {path}")));

@@ -10,14 +10,10 @@ use crate::policy::Reason;
 const ADD: (&str, &str) = ("Add \"", "\" to network.allow.");
 const REQUEST: (&str, &str) = ("egresswall request ", " --reason '…'");
 
-fn between<'a>(text: &'a str, (before, after): (&str, &str)) -> Option<&'a str> {
-    text.strip_prefix(before)?.strip_suffix(after)
-}
-
 impl Event {
     /// Turns advice to add a rule into the command that asks for it.
     pub fn asking(mut self) -> Self {
-        let rule = self.fix.as_deref().and_then(|fix| between(fix, ADD));
+        let rule = self.fix.as_deref().and_then(|fix| fix.strip_circumfix(ADD.0, ADD.1));
         if let Some(Ok(rule)) = rule.map(shlex::try_quote) {
             self.fix = Some([REQUEST.0, &rule, REQUEST.1].concat());
         }
@@ -36,10 +32,14 @@ impl Event {
     /// The `fix`, for a reader outside the sandbox.
     pub fn fix_outside(&self) -> Option<String> {
         let fix = self.fix.as_ref()?;
-        let rule = between(fix, REQUEST).and_then(|rule| shlex::split(rule)?.pop());
+        let rule =
+            fix.strip_circumfix(REQUEST.0, REQUEST.1).and_then(|rule| shlex::split(rule)?.pop());
         // Earlier releases advised a whole address, and the web's ports for any private name.
         if self.reason == Some(Reason::PrivateAddress)
-            || rule.as_deref().or(between(fix, ADD)).is_some_and(|to| to.parse::<IpAddr>().is_ok())
+            || rule
+                .as_deref()
+                .or(fix.strip_circumfix(ADD.0, ADD.1))
+                .is_some_and(|to| to.parse::<IpAddr>().is_ok())
         {
             return self.usual_fix();
         }

@@ -150,7 +150,7 @@ impl<'a> Hidden<'a> {
         // ripgrep knows its working directory by its real path only.
         let way = root.strip_prefix(self.cwd).ok().filter(|_| real.starts_with(self.cwd));
         let filter = narrowing.filter(way.unwrap_or(root))?;
-        let searched = |path: &Path| filter(path.strip_prefix(&real).unwrap_or(path));
+        let searched = |path: &Path| filter(path.trim_prefix(&real));
         let advice = " This search would read it. A narrower path or glob leaves it out.";
         if let Some(path) = self.find_below(&real, searched)? {
             return Ok(Some(refusal(DENIED, &path, advice)));

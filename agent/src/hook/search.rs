@@ -46,11 +46,11 @@ impl Narrowing {
             set(wanted.flat_map(|glob| [format!("**/{glob}"), format!("**/{glob}/**")]), true)?;
 
         let left_out = self.left_out.iter().filter_map(|whole| {
-            let glob = whole.strip_suffix('/').unwrap_or(whole);
+            let glob = whole.trim_suffix('/');
             // ripgrep anchors a glob with a slash where it runs, which need not be the root.
             let pattern = match glob.contains('/') && !glob.starts_with("**/") {
                 true if way != Path::new("") => return None,
-                true => glob.strip_prefix('/').unwrap_or(glob).to_owned(),
+                true => glob.trim_prefix('/').to_owned(),
                 false => format!("**/{glob}"),
             };
             (!glob.is_empty()).then_some((pattern, glob == whole))

@@ -74,7 +74,7 @@ pub fn of_bare_words(text: &str) -> Option<Script> {
     };
     let words: Vec<_> = text.split(' ').filter(|word| !word.is_empty()).collect();
     let commands = words.split(|word| matches!(*word, "&&" | "||" | "|")).map(|words| {
-        let words = words.strip_suffix(&["2>&1"]).unwrap_or(words);
+        let words = words.trim_suffix(&["2>&1"]);
         let program = words.first()?;
         let is_program = !program.starts_with('-') && !RESERVED.contains(program);
         (is_program && words.iter().all(is_bare))

@@ -1,7 +1,6 @@
 //! The node's answers to the CNI plugin.
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -24,7 +23,7 @@ const LAG: Duration = Duration::from_secs(10);
 const LOOK: Duration = Duration::from_millis(10);
 
 impl Node {
-    pub async fn accept(self: Arc<Self>, listener: UnixListener) -> Result<Infallible> {
+    pub async fn accept(self: Arc<Self>, listener: UnixListener) -> Result<!> {
         let mut calls = JoinSet::new();
         loop {
             let (stream, _) = crate::accept::next(|| listener.accept()).await;

@@ -3,7 +3,6 @@
 //! The network's own configuration is never edited. Ours is a copy of it with one more plugin, under
 //! a name that the runtime finds first, so a network that rewrites its file cannot drop us.
 
-use std::convert::Infallible;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -48,7 +47,7 @@ impl Installer {
         self.since.lock().clone().map_err(|why| anyhow!(why))
     }
 
-    pub async fn keep_installed(self: Arc<Self>) -> Result<Infallible> {
+    pub async fn keep_installed(self: Arc<Self>) -> Result<!> {
         let NodeOptions { directories, installation, .. } = &*self.options;
         let program = std::env::current_exe()?;
         while let Err(error) =

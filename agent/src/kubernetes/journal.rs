@@ -1,7 +1,6 @@
 //! One pod's latest denials, which it reads on its own loopback and so needs no mount for.
 
 use std::collections::VecDeque;
-use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -68,7 +67,7 @@ impl Journal {
                     let (status, body) = block_in_place(|| journal.answer(request.uri().path()));
                     let mut response = Response::new(body);
                     *response.status_mut() = status;
-                    Ok::<_, Infallible>(response)
+                    Ok::<_, !>(response)
                 });
                 let mut http = http1::Builder::new();
                 let connection = http
@@ -103,7 +102,7 @@ impl Journal {
             }
             "/denials.jsonl" => denials()
                 .iter()
-                .map(|event| String::from_utf8_lossy(&event.to_line()).into_owned())
+                .map(|event| String::from_utf8_lossy_owned(event.to_line()))
                 .collect(),
             "/ca-bundle.pem" => {
                 match std::fs::read_to_string(sandbox.footprint.directory.join(BUNDLE)) {

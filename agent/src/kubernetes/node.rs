@@ -1,7 +1,6 @@
 //! One node's engine, which follows that node's pods and the cluster's policies.
 
 use std::collections::{BTreeSet, HashSet};
-use std::convert::Infallible;
 use std::fs;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -106,7 +105,7 @@ impl Node {
         }))
     }
 
-    pub async fn serve(self: Arc<Self>, readiness: Arc<Readiness>) -> Result<Infallible> {
+    pub async fn serve(self: Arc<Self>, readiness: Arc<Readiness>) -> Result<!> {
         let NodeOptions { metrics_address, metrics_port, node, .. } = &*self.options;
         let server = Server::new(self.engine.clone(), Some(self.clone()));
         let mut tasks = JoinSet::new();

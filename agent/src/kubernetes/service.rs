@@ -1,7 +1,7 @@
 //! The life of the DaemonSet's process: it takes the node over, serves it, and then hands it on or
 //! clears it up.
 
-use std::convert::{Infallible, identity};
+use std::convert::identity;
 use std::fs::{self, File};
 use std::net::IpAddr;
 use std::os::fd::AsFd;
@@ -64,7 +64,7 @@ pub struct NodeOptions {
 }
 
 /// Serves until it is told to stop. Pods stay guarded, unless the DaemonSet is being deleted.
-pub fn serve_node(options: NodeOptions) -> Result<Infallible> {
+pub fn serve_node(options: NodeOptions) -> Result<!> {
     // A container's own view of the cgroup tree ends at itself.
     let cgroups = File::open("/proc/1/ns/cgroup").context("cannot see the node's first process")?;
     rustix::thread::move_into_link_name_space(cgroups.as_fd(), None)

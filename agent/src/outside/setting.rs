@@ -101,7 +101,7 @@ impl Setting {
     pub fn sought_by(&self, program: &Path, arguments: &[impl AsRef<Path>]) -> Vec<PathBuf> {
         let words = arguments.iter().filter(|_| program.ends_with("env"));
         let words = words.map(|word| word.as_ref().as_os_str().as_bytes());
-        let names = words.map(|word| as_path(word.strip_prefix(b"-S").unwrap_or(word)));
+        let names = words.map(|word| as_path(word.trim_prefix(b"-S")));
         let places = names.map(|name| match name.starts_with(".") || name.starts_with("..") {
             true => Vec::from_iter(std::path::absolute(name)),
             false => self.places(name),

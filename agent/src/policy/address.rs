@@ -34,7 +34,7 @@ impl Prefix {
             Some((address, length)) => (address, Some(length)),
             None => (text, None),
         };
-        let ip: IpAddr = address.strip_suffix('.').unwrap_or(address).parse().ok()?;
+        let ip: IpAddr = address.trim_suffix('.').parse().ok()?;
         let whole = Self::from(Address::from(ip));
         let Some(length) = length else {
             return Some(Ok(whole));

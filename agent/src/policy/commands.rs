@@ -120,7 +120,7 @@ pub(super) fn glob_matches(glob: &str, text: &str) -> bool {
         return glob == text;
     };
     let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let between = text.strip_prefix(first).and_then(|text| text.strip_suffix(last));
+    let between = text.strip_circumfix(first, last);
     let after = |text, piece| Some(str::split_once(text, piece)?.1);
     between.and_then(|text| middle.split('*').try_fold(text, after)).is_some()
 }

@@ -60,7 +60,7 @@ impl Destination {
             scheme: locator.scheme,
             target: locator.path.map(|path| {
                 let target = path.split('#').next().unwrap_or_default();
-                format!("/{}", target.strip_prefix('/').unwrap_or(target))
+                format!("/{}", target.trim_prefix('/'))
             }),
             method: locator.websocket.then(|| WEBSOCKET.to_owned()),
         })

@@ -41,7 +41,7 @@ impl Name {
 
     /// Reads a name from the wire.
     pub fn from_ascii(bytes: &[u8]) -> Option<Self> {
-        let bytes = bytes.strip_suffix(b".").unwrap_or(bytes);
+        let bytes = bytes.trim_suffix(b".");
         let mut buffer = [0; LONGEST_NAME];
         let lower = buffer.get_mut(..bytes.len())?;
         lower.copy_from_slice(bytes);

@@ -192,7 +192,7 @@ impl Reader<'_> {
         let is_regular = real.is_file();
         let shown = if self.open.is_empty() { path } else { &real };
         let label = match shown.strip_prefix(self.here) {
-            Ok(inside) if !inside.as_os_str().is_empty() && self.here.parent().is_some() => {
+            Ok(inside) if !inside.is_empty() && self.here.parent().is_some() => {
                 printable_path(inside)
             }
             _ => printable_path(shown),

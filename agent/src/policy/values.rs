@@ -38,7 +38,7 @@ pub(super) fn socket(text: &str) -> Result<&str, Problem> {
             "Have the service listen on a path, and name that.",
         ));
     }
-    Ok(text.strip_prefix("unix://").unwrap_or(text))
+    Ok(text.trim_prefix("unix://"))
 }
 
 pub(super) fn check_variable(name: &str, value: &str) -> Result<(), Problem> {

@@ -170,8 +170,7 @@ impl Conversation {
                 request::objection(request, false, leg.port())
             }
             Face::Decrypted(_) => request::objection(request, true, leg.port()).or_else(|| {
-                let is_same =
-                    host.strip_suffix(b".").unwrap_or(host).eq_ignore_ascii_case(&attempt.host);
+                let is_same = host.trim_suffix(b".").eq_ignore_ascii_case(&attempt.host);
                 (!is_same).then_some("its Host header is not the server name of its TLS connection")
             }),
             Face::Proxy => match request::proxy_target(request) {

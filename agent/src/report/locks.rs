@@ -59,7 +59,7 @@ fn preset_for(file: &str) -> Option<Preset> {
 
 pub fn add_lock_files(draft: &mut Draft, project: &Path) {
     let files = find(project);
-    let shown = |path: &Path| path.strip_prefix(project).unwrap_or(path).display().to_string();
+    let shown = |path: &Path| path.trim_prefix(project).display().to_string();
     let mut hosts = BTreeMap::new();
     for (path, preset) in &files {
         draft.preset(*preset, &shown(path));

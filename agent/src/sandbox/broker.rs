@@ -94,7 +94,7 @@ impl Broker {
         let number = call.data.args[0] as RawFd;
         let flags = flags_of(call, number).ok_or(Errno::BADF)?;
         // An abstract name.
-        if path.as_os_str().is_empty() {
+        if path.is_empty() {
             return Err(Errno::ACCESS);
         }
         let (how, none) = (OFlags::PATH | OFlags::CLOEXEC, Mode::empty());

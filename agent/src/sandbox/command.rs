@@ -1,6 +1,5 @@
 //! The last steps before `exec`: every privilege goes, and the caller's signal settings come back.
 
-use std::convert::Infallible;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 
@@ -81,7 +80,7 @@ impl Confinement {
         fail(SETUP_FAILED, &format!("{error:#}"))
     }
 
-    fn enter(self, plan: &Plan, guarded: &Guarded, caller: &CallerSignals) -> Result<Infallible> {
+    fn enter(self, plan: &Plan, guarded: &Guarded, caller: &CallerSignals) -> Result<!> {
         if !plan.is_nested {
             drop_privileges().context("cannot drop the command's privileges")?;
         }

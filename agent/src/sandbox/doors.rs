@@ -28,8 +28,8 @@ pub fn needs_unix_guard() -> bool {
 /// Probes this host. Call it while the process has one thread.
 pub fn doors(has_bpf_lsm: bool) -> Vec<Door> {
     let version = sys::landlock_version();
-    let namespaces = if namespaces_work() { Ok(()) } else { Err(NAMESPACE_REMEDY) };
-    let landlock = if version >= OLDEST_USABLE { Ok(()) } else { Err(LANDLOCK_REMEDY) };
+    let namespaces = namespaces_work().ok_or(NAMESPACE_REMEDY);
+    let landlock = (version >= OLDEST_USABLE).ok_or(LANDLOCK_REMEDY);
     let seccomp = match rustix::thread::secure_computing_mode() {
         Ok(_) => Ok(()),
         Err(_) => Err("this kernel has no seccomp; use one built with CONFIG_SECCOMP_FILTER"),

@@ -120,14 +120,10 @@ impl Built {
     pub fn finish(&self, view: &View, engine: &Path) -> Result<File> {
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
         // It is read-only, as the mount that it is taken from.
-        rustix::mount::open_tree(
-            &self.host_run,
-            engine.strip_prefix("/run").unwrap_or(engine),
-            flags,
-        )
-        .map_err(io::Error::from)
-        .and_then(|tree| place(tree, engine))
-        .with_context(|| cannot_show(engine))?;
+        rustix::mount::open_tree(&self.host_run, engine.trim_prefix("/run"), flags)
+            .map_err(io::Error::from)
+            .and_then(|tree| place(tree, engine))
+            .with_context(|| cannot_show(engine))?;
         add_settings(engine)?;
         for path in ["/dev", "/run"] {
             sys::restrict_mount(locate(Path::new(path))?, MOUNT_ATTR_RDONLY, false)?;

@@ -48,9 +48,7 @@ impl Baseline {
         drafts: Option<BorrowedFd<'_>>,
         uncovered: &BTreeSet<usize>,
     ) -> Vec<String> {
-        let show = |path: &Path| {
-            printable_path(path.strip_prefix(&view.working_directory).unwrap_or(path))
-        };
+        let show = |path: &Path| printable_path(path.trim_prefix(&view.working_directory));
         let mut notes = Vec::new();
         for (index, (path, cover)) in view.covers.iter().enumerate() {
             if let (Cover::Draft(before), Some(drafts)) = (cover, drafts) {

@@ -3,11 +3,14 @@
 //! Sandboxes write to the copy, perhaps at this moment, so no symlink in it is ever followed.
 
 use std::fs::{self, File, Metadata, Permissions};
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use foldhash::HashSet;
+use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
 use super::credentials::is_login;
@@ -15,11 +18,48 @@ use super::mounts::locate;
 use super::paths::{children, within};
 use super::state::{make_directory, rename_aside};
 
-/// A file in the copy, whose time is when the last whole seeding began.
-const STAMP: &str = ".egresswall-seeded";
+/// A file in the copy that lists the real files as they were at the last seeding.
+const LEDGER: &str = ".egresswall-seeded";
+/// Room for four million files. A sandbox may have left anything in its place.
+const LARGEST_LEDGER: u64 = 64 << 20;
 
-/// Seconds and nanoseconds, as files have them.
-type Time = (i64, i64);
+/// Stands for a real file's path and time of change.
+type Mark = [u8; 16];
+
+/// Tells a file that was deleted inside from one that was never copied.
+struct Ledger {
+    last: HashSet<Mark>,
+    next: HashSet<Mark>,
+}
+
+impl Ledger {
+    fn read(path: &Path) -> Self {
+        let mut bytes = Vec::new();
+        // Without it, what was deleted inside only comes back.
+        open_plain(path).and_then(|file| file.take(LARGEST_LEDGER).read_to_end(&mut bytes)).ok();
+        Self { last: bytes.as_chunks().0.iter().copied().collect(), next: HashSet::default() }
+    }
+
+    /// Gives whether the last seeding saw this file, unchanged.
+    fn enter(&mut self, real: &Path, source: &Metadata) -> bool {
+        let time = [source.mtime(), source.mtime_nsec()].map(i64::to_le_bytes);
+        let hash = Sha256::new_with_prefix(time.as_flattened());
+        let hash = hash.chain_update(real.as_os_str().as_bytes()).finalize();
+        let mark = std::array::from_fn(|index| hash[index]);
+        self.next.insert(mark);
+        self.last.contains(&mark)
+    }
+
+    fn save(&self, path: &Path) -> io::Result<()> {
+        if self.next != self.last {
+            let mut draft = NamedTempFile::new_in(path.with_file_name(""))?;
+            draft.write_all(Vec::from_iter(self.next.iter().copied()).as_flattened())?;
+            // A directory may be in the way.
+            draft.persist(path).ok();
+        }
+        Ok(())
+    }
+}
 
 /// Seeds `copy` with these files and trees of `real`. One that was changed inside and is newer
 /// outside is moved aside first, and added to `displaced`.
@@ -33,16 +73,12 @@ pub fn all(
         return Ok(());
     }
     let directory = locate(copy)?;
-    let stamp = within(&directory, STAMP.as_ref());
-    let since = stamp.symlink_metadata().ok().map(|found| (found.mtime(), found.mtime_nsec()));
-    let next = NamedTempFile::new_in(stamp.with_file_name(""))?;
+    let path = within(&directory, LEDGER.as_ref());
+    let mut ledger = Ledger::read(&path);
     for name in names {
-        let is_there = within(&directory, name.as_ref()).symlink_metadata().is_ok();
-        seed(&real.join(name), &directory, since.filter(|_| is_there), is_login(name), displaced)?;
+        seed(&real.join(name), &directory, &mut ledger, is_login(name), displaced)?;
     }
-    // Without it, what was deleted inside only comes back.
-    next.persist(stamp).ok();
-    Ok(())
+    ledger.save(&path)
 }
 
 /// Running sandboxes have this file mounted, so it keeps its inode.
@@ -58,20 +94,17 @@ pub fn in_place(real: &Path, copy: &Path) -> io::Result<()> {
 }
 
 /// Copies the file or tree `real` into `directory`, where that lacks it or has an older one.
-/// A missing file that has been there `since` the last seeding was deleted inside, and stays so.
+/// A missing file that the last seeding saw was deleted inside, and stays so unless it is a login.
 fn seed(
     real: &Path,
     directory: &OwnedFd,
-    since: Option<Time>,
+    ledger: &mut Ledger,
     is_login: bool,
     displaced: &mut Vec<PathBuf>,
 ) -> io::Result<()> {
     let (Ok(source), Some(name)) = (real.metadata(), real.file_name()) else { return Ok(()) };
     let target = within(directory, name);
     let present = target.symlink_metadata().ok();
-    // A directory that is new here may have been moved in, with files that are old.
-    let is_old = |since: &Time| (source.ctime(), source.ctime_nsec()) < *since;
-    let since = since.filter(|since| present.is_some() || is_old(since));
     if source.is_dir() {
         if present.is_none() {
             make_directory(&target)?;
@@ -83,13 +116,14 @@ fn seed(
         let inner = inner.into();
         return children(real)
             .filter(|child| !child.is_symlink())
-            .try_for_each(|child| seed(&child, &inner, since, is_login, displaced));
+            .try_for_each(|child| seed(&child, &inner, ledger, is_login, displaced));
     }
     let is_current = |present: &Metadata| {
         present.is_dir()
             || (present.mtime(), present.mtime_nsec()) >= (source.mtime(), source.mtime_nsec())
     };
-    if !source.is_file() || present.as_ref().map_or(since.is_some(), is_current) {
+    let was_seen = !is_login && ledger.enter(real, &source);
+    if !source.is_file() || present.as_ref().map_or(was_seen, is_current) {
         return Ok(());
     }
     if let Some(present) = present.filter(Metadata::is_file)
@@ -125,9 +159,13 @@ fn is_log(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == "jsonl")
 }
 
+/// Follows no symlink, and waits for no pipe.
+fn open_plain(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)
+}
+
 fn is_start_of(copy: &Path, real: &Path) -> io::Result<bool> {
-    let mut copy =
-        File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(copy)?;
+    let mut copy = open_plain(copy)?;
     let mut real = File::open(real)?;
     let (mut ours, mut theirs) = (vec![0; 64 * 1024], vec![0; 64 * 1024]);
     loop {

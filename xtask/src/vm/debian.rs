@@ -11,9 +11,9 @@ use crate::shell::{Run, as_root};
 
 const PACKAGES: &str = "\
 apparmor bind9-dnsutils bpftool busybox-static ca-certificates curl dbus dbus-user-session
-dnsmasq-base docker.io iproute2 iptables ipvsadm kmod libnftnl11 libnss-resolve libpam-systemd
-netcat-openbsd nftables nginx-light nscd openssl procps sudo systemd systemd-resolved
-systemd-sysv udev";
+dnsmasq-base docker.io iproute2 iptables ipvsadm kmod libatomic1 libnftnl11 libnss-resolve
+libpam-systemd netcat-openbsd nftables nginx-light nscd openssl procps sudo systemd
+systemd-resolved systemd-sysv udev";
 
 /// Builds the disk under `directory`, unless it is there with the same packages.
 pub fn image(directory: &Path) -> Result<PathBuf> {

@@ -69,7 +69,7 @@ impl Guard {
     ) -> io::Result<Self> {
         let inherited = maps.budgets.lock().get(&sandbox, 0);
         if inherited.is_err() {
-            maps.budgets.lock().insert(sandbox, Budget::default(), 0).map_err(io_error)?;
+            maps.budgets.lock().insert(&sandbox, &Budget::default(), 0).map_err(io_error)?;
         }
         Ok(Self {
             port_sets: PortSets::new(maps.clone()),
@@ -102,7 +102,7 @@ impl Guard {
             let mut deadlines = self.maps.deadlines.lock();
             let earlier = deadlines.get(&self.sandbox, 0).unwrap_or(u64::MAX);
             deadlines
-                .insert(self.sandbox, earlier.min(on_tai_clock(deadline)), 0)
+                .insert(&self.sandbox, &earlier.min(on_tai_clock(deadline)), 0)
                 .map_err(io_error)?;
         }
         let mut configs = self.maps.configs.lock();
@@ -117,7 +117,7 @@ impl Guard {
             doors_v4,
             doors_v6,
         };
-        configs.insert(self.cgroup_id, config, 0).map_err(io_error)?;
+        configs.insert(&self.cgroup_id, &config, 0).map_err(io_error)?;
         drop(configs);
         *self.tables.lock() = Some(tables);
         Ok(())
@@ -127,7 +127,7 @@ impl Guard {
     pub fn extend(&self, deadline: Option<Timestamp>) -> io::Result<()> {
         let mut deadlines = self.maps.deadlines.lock();
         match deadline {
-            Some(time) => deadlines.insert(self.sandbox, on_tai_clock(time), 0).map_err(io_error),
+            Some(time) => deadlines.insert(&self.sandbox, &on_tai_clock(time), 0).map_err(io_error),
             None => deadlines.remove(&self.sandbox).or(Ok(())),
         }
     }
@@ -137,7 +137,7 @@ impl Guard {
         let mut configs = self.maps.configs.lock();
         let mut config = configs.get(&self.cgroup_id, 0).map_err(io_error)?;
         config.generation = config.generation.wrapping_add(1);
-        configs.insert(self.cgroup_id, config, 0).map_err(io_error)
+        configs.insert(&self.cgroup_id, &config, 0).map_err(io_error)
     }
 
     /// Counts a socket that predates the sandbox as one of its own.
@@ -147,7 +147,7 @@ impl Guard {
             return Ok(());
         }
         let fresh = Socket { sandbox: self.sandbox, ..Socket::default() };
-        sockets.insert(&socket, fresh, 0).map_err(io_error)
+        sockets.insert(&socket, &fresh, 0).map_err(io_error)
     }
 
     /// The map that holds each socket's verdict.
@@ -164,7 +164,7 @@ impl Guard {
         // So that the programs do not take our replies for calls from outside.
         socket2::SockRef::from(&socket).set_priority(INSIDE_PRIORITY)?;
         let door = Socket { sandbox: self.sandbox, state: State::DOOR, ..Socket::default() };
-        self.maps.sockets.lock().insert(&socket, door, 0).map_err(io_error)
+        self.maps.sockets.lock().insert(&socket, &door, 0).map_err(io_error)
     }
 
     /// Opens ports of an address until `expires` on the boot clock, and clears its use.
@@ -175,7 +175,7 @@ impl Guard {
         expires: Duration,
     ) -> io::Result<()> {
         let pin = self.pin(ports, expires, 0)?;
-        self.maps.pins.lock().insert(self.key(address), pin, 0).map_err(io_error)
+        self.maps.pins.lock().insert(&self.key(address), &pin, 0).map_err(io_error)
     }
 
     /// Allows a TLS server name on ports of an address.
@@ -191,13 +191,13 @@ impl Guard {
         let pin = self.pin(ports, expires, hasher.finish() as u16 | 1)?;
         let (key, mut names) = (self.name_key(name, address), self.maps.names.lock());
         if self.quota.held.load(Ordering::Relaxed) < self.quota.most
-            && names.insert(key, pin, ONLY_NEW).is_ok()
+            && names.insert(&key, &pin, ONLY_NEW).is_ok()
         {
             self.quota.held.fetch_add(1, Ordering::Relaxed);
             return Ok(());
         }
         names
-            .insert(key, pin, ONLY_OLD)
+            .insert(&key, &pin, ONLY_OLD)
             .map_err(|_| io::Error::other("the quota of pins is used up"))
     }
 
@@ -240,7 +240,7 @@ impl Guard {
         }
         let (key, mut logged) = (Kind::lost(self.sandbox), self.maps.logged.lock());
         let new = lost.saturating_sub(logged.get(&key, 0).unwrap_or(0));
-        if new != 0 && logged.insert(key, lost, 0).is_ok() { new } else { 0 }
+        if new != 0 && logged.insert(&key, &lost, 0).is_ok() { new } else { 0 }
     }
 
     fn has_maps(&self) -> bool {

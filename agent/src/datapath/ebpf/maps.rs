@@ -28,6 +28,7 @@ impl Capacity {
     /// For an engine with one sandbox, and those inside it.
     pub const PRIVATE: Self =
         Self { sandboxes: 32, pins: 1 << 17, recent: 1 << 12, report_bytes: 1 << 19 };
+    /// Part of the layout: maps of another size cannot be taken over.
     pub const DAEMON: Self =
         Self { sandboxes: 4096, pins: 1 << 21, recent: 1 << 15, report_bytes: 1 << 19 };
 
@@ -107,7 +108,7 @@ impl Maps {
     /// A new id for a table of prefixes or a port set.
     pub fn new_id(&self) -> io::Result<u32> {
         let last =
-            self.last_id.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |id| id.checked_add(1));
+            self.last_id.try_update(Ordering::Relaxed, Ordering::Relaxed, |id| id.checked_add(1));
         last.map(|id| id + 1)
             .map_err(|_| io::Error::other("the engine has run out of table ids; restart it"))
     }

@@ -17,7 +17,6 @@ use agent_common::maps::SandboxId;
 use aya::programs::ProgramType;
 use aya::sys::{BpfHelper, is_helper_supported};
 use aya::{Ebpf, EbpfLoader};
-use landlock::{AccessFs, Ruleset, RulesetAttr, RulesetCreated};
 use parking_lot::Mutex;
 
 pub use guard::{Asker, Guard, PinQuota, Surroundings, c_text};
@@ -50,7 +49,7 @@ impl Datapath {
         let helper = BpfHelper::BPF_FUNC_probe_read_kernel;
         let may_read_kernel =
             is_helper_supported(ProgramType::SocketFilter, helper).unwrap_or(false);
-        let mut loader = loader()?;
+        let mut loader = EbpfLoader::new();
         if !may_read_kernel {
             tracing::warn!(
                 "this kernel keeps its memory from eBPF, so server names are checked in the relay"
@@ -75,7 +74,7 @@ impl Datapath {
     ) -> Result<Guard, Error> {
         let guard = Guard::new(self.maps.clone(), sandbox, cgroup_id, quota)?;
         if !self.may_read_kernel {
-            self.maps.relayed.lock().insert(sandbox, 1, 0).map_err(maps::io_error)?;
+            self.maps.relayed.lock().insert(&sandbox, &1, 0).map_err(maps::io_error)?;
         }
         Ok(guard)
     }
@@ -93,7 +92,7 @@ impl Datapath {
     /// Has the programs on a cgroup refuse everything.
     pub fn close(&self, cgroup_id: u64) -> Result<(), Error> {
         let closed = agent_common::maps::Config::default();
-        Ok(self.maps.configs.lock().insert(cgroup_id, closed, 0).map_err(maps::io_error)?)
+        Ok(self.maps.configs.lock().insert(&cgroup_id, &closed, 0).map_err(maps::io_error)?)
     }
 
     /// Lets a cgroup be configured. It is not guarded before `attach`.
@@ -137,19 +136,6 @@ impl Datapath {
         self.programs.lock().filter_door(socket.as_fd())?;
         Ok(guard.claim_door(socket.as_fd())?)
     }
-}
-
-/// The programs need none of the kernel's types. But a new loader parses all of them if it can,
-/// which is slow: so it is made on a thread that can read no file.
-fn loader() -> std::io::Result<EbpfLoader<'static>> {
-    let thread = std::thread::Builder::new().spawn(|| {
-        let rules = Ruleset::default().handle_access(AccessFs::ReadFile);
-        rules.and_then(Ruleset::create).and_then(RulesetCreated::restrict_self).ok();
-        let mut loader = EbpfLoader::new();
-        loader.btf(None);
-        loader
-    })?;
-    Ok(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
 }
 
 fn load_object(loader: &mut EbpfLoader<'_>) -> Result<Ebpf, Error> {

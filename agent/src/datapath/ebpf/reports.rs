@@ -74,7 +74,7 @@ impl Reports {
             match count {
                 Ok(count) if count > *logged => {
                     each(report, count - std::mem::replace(logged, count));
-                    self.maps.logged.lock().insert(kind, count, 0).ok();
+                    self.maps.logged.lock().insert(kind, &count, 0).ok();
                     true
                 }
                 Ok(_) if !forget_idle => true,

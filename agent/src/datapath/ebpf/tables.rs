@@ -48,7 +48,7 @@ impl PortSets {
                     ));
                 }
                 let key = Key::new(48 + bits, PortKey::new(id, protocol as u8, port));
-                self.maps.ports.lock().insert(&key, access.0, 0).map_err(io_error)?;
+                self.maps.ports.lock().insert(&key, &access.0, 0).map_err(io_error)?;
                 written.keys.push(key);
             }
         }
@@ -92,7 +92,7 @@ impl Table {
         for entry in entries {
             let (address, bits, ports) = entry?;
             let key = Key::new(32 + u32::from(bits), PrefixKey { table: table.id, address });
-            maps.prefixes.lock().insert(&key, ports, 0).map_err(io_error)?;
+            maps.prefixes.lock().insert(&key, &ports, 0).map_err(io_error)?;
             table.keys.push(key);
         }
         Ok(table)

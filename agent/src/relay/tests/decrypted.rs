@@ -1,6 +1,5 @@
 //! TLS on both sides, in each pairing of HTTP/1.1 and HTTP/2.
 
-use std::convert::Infallible;
 use std::sync::atomic::AtomicUsize;
 
 use bytes::Bytes;
@@ -19,7 +18,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 use super::*;
 use crate::policy::Name;
 
-type Payload = BoxBody<Bytes, Infallible>;
+type Payload = BoxBody<Bytes, !>;
 const PAIRINGS: [(&str, &str); 4] =
     [("http/1.1", "http/1.1"), ("http/1.1", "h2"), ("h2", "http/1.1"), ("h2", "h2")];
 

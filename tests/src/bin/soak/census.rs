@@ -55,7 +55,7 @@ impl Census {
             let states: Vec<_> = daemon.sandboxes().iter().map(|it| it["state"].clone()).collect();
             let is_settled = states == ["guarded"; 2];
             if is_settled || start.elapsed() > PATIENCE / 4 {
-                break is_settled.then_some(()).ok_or(format!("the sandboxes are {states:?}"));
+                break is_settled.ok_or(format!("the sandboxes are {states:?}"));
             }
             std::thread::sleep(Duration::from_millis(50));
         };

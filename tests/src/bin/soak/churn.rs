@@ -35,7 +35,7 @@ pub fn drive(journal: &Journal, lab: &Lab) {
                 sleep(Duration::from_millis(random.u64(..100)));
                 run.signal(Signal::KILL);
                 let output = run.wait();
-                ("a killed run", (output.code == 128 + 9).then_some(()).ok_or(output.to_string()))
+                ("a killed run", (output.code == 128 + 9).ok_or(output.to_string()))
             }
         };
         journal.record(kind, Some(start), outcome);
@@ -44,7 +44,7 @@ pub fn drive(journal: &Journal, lab: &Lab) {
 
 pub fn succeeds(command: Cmd) -> Outcome {
     let output = command.output();
-    (output.code == 0).then_some(()).ok_or(output.to_string())
+    (output.code == 0).ok_or(output.to_string())
 }
 
 fn attach(lab: &Lab, flags: &str, script: &str) -> Outcome {

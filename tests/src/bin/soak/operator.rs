@@ -67,7 +67,7 @@ impl Operator<'_> {
         self.lab.write(POLICY, "network.allow = ['*'");
         let output = self.daemon.root("reload").output();
         write_policy(self.lab, true);
-        (output.code == 1).then_some(()).ok_or(output.to_string())?;
+        (output.code == 1).ok_or(output.to_string())?;
         self.expect(true)
     }
 
@@ -83,7 +83,7 @@ impl Operator<'_> {
             if number % 3 == 2 { (Signal::TERM, 0) } else { (Signal::KILL, 128 + 9) };
         self.journal.restart(|| {
             let output = self.daemon.stop(signal);
-            let outcome = (output.code == code).then_some(()).ok_or(output.to_string());
+            let outcome = (output.code == code).ok_or(output.to_string());
             self.journal.record("the daemon lived until its signal", None, outcome);
             // Long enough for each sandbox to take a step with no daemon.
             std::thread::sleep(Duration::from_millis(number as u64 % 2 * 400));

@@ -33,12 +33,7 @@ pub fn drive(journal: &Journal, name: &str, probe: &Probe) {
         let start = Instant::now();
         let (_, output) =
             probe.sh(format!("curl -sS --max-time {SECONDS} {} {url}", family.flag()));
-        note(
-            kind,
-            Some(start),
-            family,
-            output.starts_with("hello from").then_some(()).ok_or(output),
-        );
+        note(kind, Some(start), family, output.starts_with("hello from").ok_or(output));
 
         for name in ROTATING {
             let start = Instant::now();

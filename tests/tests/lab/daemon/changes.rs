@@ -81,6 +81,36 @@ fn a_target_stays_guarded_until_its_replacement_is() {
 }
 
 #[test]
+fn a_stopped_target_is_not_forgotten_by_a_reload_that_fails() {
+    let lab = Lab::new();
+    let _echo = lab.internet.echo(OTHER.both(443));
+    lab.write("/etc/egresswall/none.toml", "");
+    let named = |cgroup| declare("cgroup", cgroup, "none") + "name = 'agent'\n";
+    let cgroup = lab.cgroup("old");
+    let mut daemon = lab.daemon(&named("/old"));
+    std::fs::remove_dir(cgroup).unwrap();
+    wait_until("it is let go", || daemon.sandboxes()[0]["events"].is_null());
+    daemon.configure(&named("/"));
+    daemon.root("reload").fails().stderr_has("root cgroup");
+
+    let old = lab.workload_probe("old");
+
+    let is_guarded = |daemon: &Daemon<'_>| {
+        let mut rows = daemon.sandboxes().into_iter();
+        rows.any(|row| row["name"] == "agent~" && row["events"].is_string())
+    };
+    wait_until("it is guarded again", || is_guarded(&daemon));
+    cannot_reach_other(&lab, &old);
+    daemon.stop(Signal::KILL);
+    daemon.start();
+    assert!(is_guarded(&daemon));
+    cannot_reach_other(&lab, &old);
+    daemon.configure("");
+    daemon.root("reload").succeeds().stdout_has("detached");
+    reaches_other(&old);
+}
+
+#[test]
 fn a_policy_that_is_in_force_stays_though_one_of_its_effects_failed() {
     let lab = Lab::new();
     let _echo = lab.internet.echo(OK.both(443));

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use lab::{
     Caller, Errno, FAMILIES, Hello, Lab, OK, OTHER, Probe, Signal, parse_events, wait_until,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::stream;
 
@@ -57,6 +57,23 @@ fn a_restart_takes_over_sandboxes_pins_and_unread_events() {
     };
     assert_eq!([count(1), count(2)], [5, 2]);
     assert!(daemon.sandboxes().is_empty());
+}
+
+/// A daemon cannot open a pinned map of another shape. So one that changes needs a new name.
+#[test]
+fn pinned_maps_keep_the_shapes_that_earlier_releases_left() {
+    let lab = Lab::new();
+    let _daemon = lab.daemon("");
+
+    let list =
+        "for map in /sys/fs/bpf/egresswall-maps-1/*; do bpftool -j map show pinned $map; done";
+    let listed = lab.client.sh(list).succeeds().stdout;
+
+    let maps = serde_json::Deserializer::from_str(&listed).into_iter::<Value>().map(Result::unwrap);
+    let fields = ["name", "type", "bytes_key", "bytes_value", "max_entries", "flags"];
+    let shapes =
+        maps.map(|map| fields.map(|field| map[field].to_string().replace('"', "")).join(" "));
+    assert_eq!(Vec::from_iter(shapes), ["FILL"]);
 }
 
 #[test]

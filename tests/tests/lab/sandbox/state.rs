@@ -228,5 +228,15 @@ fn a_conversation_that_was_deleted_inside_stays_deleted() {
 
     outside(&lab, "cd ~/.claude/projects; touch p/new; mv ~/away q");
 
-    assert_eq!(run("cd ~/.claude/projects; find . -type f | sort"), "./p/new\n./q/moved\n");
+    let list = || run("cd ~/.claude; find projects history.jsonl -type f 2> /dev/null | sort");
+    assert_eq!(list(), "projects/p/new\nprojects/q/moved\n");
+
+    // Old files that were never copied arrive, also in a directory that the copy has.
+    run("mkdir ~/.claude/projects/r");
+    outside(&lab, "cd ~/.claude; mv projects/q projects/r; touch history.jsonl");
+    run("cd ~/.claude; rm -r history.jsonl projects/q");
+    assert_eq!(list(), "projects/p/new\nprojects/r/moved\n");
+
+    outside(&lab, "echo more >> ~/.claude/projects/p/old");
+    assert_eq!(list(), "projects/p/new\nprojects/p/old\nprojects/r/moved\n");
 }
