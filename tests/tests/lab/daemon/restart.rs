@@ -73,7 +73,25 @@ fn pinned_maps_keep_the_shapes_that_earlier_releases_left() {
     let fields = ["name", "type", "bytes_key", "bytes_value", "max_entries", "flags"];
     let shapes =
         maps.map(|map| fields.map(|field| map[field].to_string().replace('"', "")).join(" "));
-    assert_eq!(Vec::from_iter(shapes), ["FILL"]);
+    let known = [
+        "ASKERS lru_hash 28 44 32768 0",
+        "BUDGETS hash 4 24 4096 1",
+        "CALLERS lru_hash 32 4 32768 0",
+        "CONFIGS cgroup_storage 8 44 0 0",
+        "DEADLINES hash 4 8 4096 1",
+        "FLOWS lru_hash 32 8 32768 0",
+        "HELLOS sk_storage 4 308 0 1",
+        "LOGGED hash 44 8 32768 1",
+        "NAMES hash 276 16 2097152 1",
+        "PINS hash 20 16 2097152 1",
+        "PORTS lpm_trie 12 1 16777216 1",
+        "PREFIXES lpm_trie 24 4 16777216 1",
+        "RELAYED hash 4 1 4096 1",
+        "REPEATS lru_hash 44 8 32768 0",
+        "REPORTS ringbuf 0 0 524288 0",
+        "SOCKETS sk_storage 4 392 0 513",
+    ];
+    assert_eq!(Vec::from_iter(shapes), known);
 }
 
 #[test]

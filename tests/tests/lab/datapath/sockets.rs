@@ -31,6 +31,7 @@ fn lab() -> Lab {
     for machine in [&lab.client, &lab.internet] {
         machine.sysctl("ipv4/tcp_fastopen", "0x607");
     }
+    lab.client.sysctl("mptcp/enabled", "1");
     lab.client.sysctl("ipv4/ping_group_range", "0 65535");
     lab
 }
