@@ -12,10 +12,9 @@ pub fn run(arguments: &[String]) -> Result<()> {
     setup::node()?;
     setup::install(&[setup::BUILD, setup::EXAMPLE, setup::BENCH])?;
     let peers = target()?.join("peers");
-    if !peers.join("node_modules/.bin/srt").exists() {
-        setup::npm(SRT, &peers)?;
-    }
-    if !peers.join("bin/nono").exists() {
+    setup::npm(SRT, &peers)?;
+    let built = cargo("install --list --root").arg(&peers).read()?;
+    if !built.starts_with(&NONO.replace('@', " v")) {
         eprintln!("xtask: building {NONO}, which takes about ten minutes");
         cargo("install --quiet").arg(NONO).arg("--root").arg(&peers).run()?;
     }

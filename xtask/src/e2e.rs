@@ -17,7 +17,7 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     ("kubernetes", |e2e| crate::kubernetes::scenario(e2e.debug, &e2e.tests)),
 ];
 
-const CLAUDE_CODE: &str = "@anthropic-ai/claude-code@2.1.359";
+const CLAUDE_CODE: &str = "@anthropic-ai/claude-code@2.1.361";
 const DEVCONTAINER: &str = "@devcontainers/cli@0.93.0";
 
 type Scenario = fn(&E2e) -> Result<()>;
