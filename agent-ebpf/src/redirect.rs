@@ -1,7 +1,7 @@
 //! Sends DNS to the sandbox's resolver, whichever server it aims at, and hides the detour.
 
 use agent_common::Address;
-use agent_common::maps::{Doors, Endpoint, RESOLVER_SLOTS};
+use agent_common::maps::{Doors, Endpoint};
 
 use crate::kernel::{self, Call, SOCKETS};
 use crate::sockets;
@@ -58,9 +58,9 @@ pub fn restore<const V6: bool>(call: &Call<V6>) {
     if call.sock().is_tcp() {
         return call.set_endpoint(&socket.destination);
     }
-    for slot in 0..RESOLVER_SLOTS {
-        if u32::from(doors(&from.address).dns_udp[slot]) == from.port {
-            call.set_endpoint(&Endpoint { address: socket.resolvers[slot], port: DNS_PORT });
+    for (&door, &address) in doors(&from.address).dns_udp.iter().zip(&socket.resolvers) {
+        if u32::from(door) == from.port {
+            call.set_endpoint(&Endpoint { address, port: DNS_PORT });
         }
     }
 }
