@@ -75,10 +75,7 @@ pub(super) async fn carry(leg: Leg, mut client: Stream) -> io::Result<()> {
             origin.write_all(&opening).await?;
             drop(opening);
             match socket(&rest).zip(socket(&origin)) {
-                Some((client, origin)) if claim.attempt.speech == Speech::Tls => {
-                    splice::join(client, origin).await
-                }
-                Some((client, origin)) => splice::copy(client, origin).await,
+                Some((client, origin)) => splice::join(client, origin).await,
                 None => pass(rest, origin).await,
             }
         }

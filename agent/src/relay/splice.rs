@@ -1,12 +1,12 @@
-//! Joins two TCP sockets, if it can without copying what passes between them.
+//! Joins two TCP sockets without copying what passes between them.
 
 use std::cell::Cell;
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 
-use rustix::buffer::spare_capacity;
-use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
+use rustix::io::{Errno, read, write};
+use rustix::pipe::{PIPE_BUF, PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::net::TcpStream;
@@ -21,30 +21,8 @@ thread_local! {
     static SPARE: Cell<Option<(OwnedFd, OwnedFd)>> = const { Cell::new(None) };
 }
 
-/// Returns once both have ended. It cannot get past TCP's urgent data, which TLS never sends.
+/// Returns once both have ended. TCP's urgent data, as in FTP, arrives as ordinary data.
 pub(super) async fn join(one: &TcpStream, other: &TcpStream) -> io::Result<()> {
-    tokio::try_join!(pour(one, other), pour(other, one)).map(drop)
-}
-
-/// The same for protocols that may send some, such as FTP's. It arrives as ordinary data.
-pub(super) async fn copy(one: &TcpStream, other: &TcpStream) -> io::Result<()> {
-    let pour = async |from: &TcpStream, to: &TcpStream| loop {
-        // A read stops short at urgent data, and tokio's own would then wait for more to come.
-        let read = || {
-            let mut bytes = Vec::with_capacity(BUFFER / 2);
-            rustix::io::read(from, spare_capacity(&mut bytes))?;
-            Ok(bytes)
-        };
-        let bytes = from.async_io(Interest::READABLE, read).await?;
-        if bytes.is_empty() {
-            return SockRef::from(to).shutdown(Shutdown::Write);
-        }
-        let mut left = &bytes[..];
-        while !left.is_empty() {
-            left =
-                &left[to.async_io(Interest::WRITABLE, || SockRef::from(to).send(left)).await?..];
-        }
-    };
     tokio::try_join!(pour(one, other), pour(other, one)).map(drop)
 }
 
@@ -52,11 +30,11 @@ async fn pour(from: &TcpStream, to: &TcpStream) -> io::Result<()> {
     loop {
         from.ready(Interest::READABLE).await?;
         let (outlet, inlet) = SPARE.take().map_or_else(new_pipe, Ok)?;
-        let taken = from.try_io(Interest::READABLE, || shift(from, &inlet, MOST));
+        let taken = from.try_io(Interest::READABLE, || fill(from, &inlet));
         let mut left = *taken.as_ref().unwrap_or(&0);
         super::pace::note_carried(left);
         while left != 0 {
-            left -= to.async_io(Interest::WRITABLE, || shift(&outlet, to, left)).await?;
+            left -= to.async_io(Interest::WRITABLE, || Ok(shift(&outlet, to, left)?)).await?;
         }
         SPARE.set(Some((outlet, inlet)));
         match taken {
@@ -67,8 +45,21 @@ async fn pour(from: &TcpStream, to: &TcpStream) -> io::Result<()> {
     }
 }
 
-fn shift(from: impl AsFd, to: impl AsFd, most: usize) -> io::Result<usize> {
-    Ok(splice(from, None, to, None, most, SpliceFlags::NONBLOCK)?)
+/// Moves what has arrived into an empty pipe.
+fn fill(from: &TcpStream, inlet: &OwnedFd) -> io::Result<usize> {
+    match shift(from, inlet, MOST) {
+        // `splice` stops at urgent data as if nothing followed. Only a read gets past that.
+        Ok(0) | Err(Errno::AGAIN) => {
+            let mut bytes = [0; PIPE_BUF];
+            let length = read(from, &mut bytes)?;
+            Ok(write(inlet, &bytes[..length])?)
+        }
+        taken => Ok(taken?),
+    }
+}
+
+fn shift(from: impl AsFd, to: impl AsFd, most: usize) -> Result<usize, Errno> {
+    splice(from, None, to, None, most, SpliceFlags::NONBLOCK)
 }
 
 fn new_pipe() -> io::Result<(OwnedFd, OwnedFd)> {

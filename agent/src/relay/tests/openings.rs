@@ -68,6 +68,12 @@ async fn what_the_kernel_would_pass_is_passed_whole() {
     SockRef::from(&client.0).send_out_of_band(b"ab!").unwrap();
     client.send("ABOR\r\n").await;
     origin.expect("ab!ABOR\r\n").await;
+    // The end of the stream is there before the relay comes to the urgent byte.
+    SockRef::from(&origin.0).send_out_of_band(b"cd!").unwrap();
+    let long = "226 ".repeat(4096);
+    SockRef::from(&origin.0).send(long.as_bytes()).unwrap();
+    SockRef::from(&origin.0).shutdown(std::net::Shutdown::Write).unwrap();
+    assert_eq!(client.rest().await, format!("cd!{long}"));
     client.0.shutdown().await.unwrap();
     assert_eq!(origin.rest().await, "");
 }
