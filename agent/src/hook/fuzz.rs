@@ -72,6 +72,16 @@ fn script(bytes: &[u8]) {
         && let Some(words) = shlex::split(text)
     {
         assert_eq!(commands.concat(), words);
+        // A redirection takes no word away.
+        for redirection in [" 2>&1", " <<E\nE", "<<E\nE"] {
+            if let Ok(redirected) = shell::by_grammar(&format!("{text}{redirection}"))
+                && !text.contains(['#', '\\'])
+                && !text.ends_with(|last: char| last.is_ascii_digit())
+            {
+                let found = redirected.commands.concat();
+                assert!(found == words || found.concat().contains(shell::UNKNOWN), "{found:?}");
+            }
+        }
     }
     let hidden = Hidden::new(&[], "/".as_ref());
     let judged = commands::judge(&format!("zap x\n{text}"), &POLICY.commands, &hidden);

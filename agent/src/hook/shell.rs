@@ -2,7 +2,7 @@
 
 use std::iter::once;
 use std::mem::replace;
-use std::ops::{ControlFlow, Range};
+use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -58,6 +58,8 @@ struct Reader<'a> {
     /// Each with the offset of its end.
     commands: Vec<(Vec<String>, usize)>,
     plain: bool,
+    /// Where the grammar has lost a word that starts with a dash.
+    lost: Vec<usize>,
 }
 
 pub fn parse(text: &str) -> Result<Script> {
@@ -84,6 +86,25 @@ pub fn of_bare_words(text: &str) -> Option<Script> {
 }
 
 pub fn by_grammar(text: &str) -> Result<Script> {
+    let mut reader = read(text)?;
+    let mut escaped = String::new();
+    if !reader.lost.is_empty() {
+        // A backslash changes nothing for Bash, and makes the grammar see the word.
+        reader.lost.sort_unstable();
+        let mut from = 0;
+        for at in reader.lost {
+            escaped.extend([&text[replace(&mut from, at)..at], "\\"]);
+        }
+        escaped += &text[from..];
+        reader = read(&escaped)?;
+        ensure!(reader.lost.is_empty(), "an option in its command needs quotes");
+    }
+    let commands: Vec<_> = reader.commands.into_iter().map(|(words, _)| words).collect();
+    let plain = reader.plain && !commands.iter().flatten().any(|word| word.contains(UNKNOWN));
+    Ok(Script { commands, plain })
+}
+
+fn read(text: &str) -> Result<Reader<'_>> {
     // The grammar takes the last three for spaces, and Bash does not.
     let has_control = text.contains(['\0', '\r', '\x0b', '\x0c']);
     ensure!(!has_control, "its command holds a carriage return or another control character");
@@ -103,16 +124,15 @@ pub fn by_grammar(text: &str) -> Result<Script> {
     let tree = tree.context("its command cannot be parsed as Bash. Write it more simply")?;
 
     let is_odd = |c: char| (c.is_control() || c.is_whitespace()) && !" \t\n".contains(c);
-    let mut reader = Reader { text, commands: Vec::new(), plain: !text.contains(is_odd) };
+    let plain = !text.contains(is_odd);
+    let mut reader = Reader { text, commands: Vec::new(), plain, lost: Vec::new() };
     let mut open = vec![tree.root_node()];
     while let Some(node) = open.pop() {
         let mut children = children(node);
         reader.visit(node, &mut children)?;
         open.extend(children.into_iter().filter(Node::is_named).rev());
     }
-    let commands: Vec<_> = reader.commands.into_iter().map(|(words, _)| words).collect();
-    let plain = reader.plain && !commands.iter().flatten().any(|word| word.contains(UNKNOWN));
-    Ok(Script { commands, plain })
+    Ok(reader)
 }
 
 fn children(node: Node) -> Vec<Node> {
@@ -142,8 +162,7 @@ impl Reader<'_> {
         if children.is_empty() || matches!(kind, "string" | "heredoc_body") {
             return Ok(());
         }
-        let around = if kind == "program" { 0..self.text.len() } else { node.byte_range() };
-        for gap in self.between(around, children.iter()).filter(|gap| gap.contains('\\')) {
+        for gap in self.between(node, children.iter()).filter(|gap| gap.contains('\\')) {
             // It skips an escaped space or line end as it does a plain space.
             let rest = gap.replace("\\\n", "");
             let is_apart = match kind {
@@ -159,12 +178,32 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// The pieces of `around` that none of the nodes covers.
+    /// Before a redirection, the grammar skips the dash of `a - 2>b`, and takes the option of
+    /// `a -9>b` or `a -f<<B` for a part of it.
+    fn note_lost_words(&mut self, node: Node, children: &[Node]) {
+        if children.is_empty() || matches!(node.kind(), "string" | "heredoc_body" | "expansion") {
+            return;
+        }
+        let signs =
+            children.iter().filter(|it| matches!(it.kind(), "file_descriptor" | "<<" | "<<-"));
+        let pieces =
+            self.between(node, children.iter()).chain(signs.map(|sign| self.source(*sign)));
+        let words = pieces.filter_map(|piece| {
+            let word = piece.trim_start_matches([' ', '\t', '\n', '\\']);
+            word.starts_with('-').then(|| Some(self.text.substr_range(word)?.start))?
+        });
+        let words = Vec::from_iter(words);
+        self.lost.extend(words);
+    }
+
+    /// The pieces of `parent` that none of the nodes covers.
     fn between<'n>(
         &self,
-        around: Range<usize>,
+        parent: Node,
         nodes: impl Iterator<Item = &'n Node<'n>>,
     ) -> impl Iterator<Item = &str> {
+        let is_whole = parent.kind() == "program";
+        let around = if is_whole { 0..self.text.len() } else { parent.byte_range() };
         let covered = nodes.map(Node::byte_range).chain(once(around.end..around.end));
         covered.scan(around.start, |from, next| {
             Some(self.text.get(replace(from, next.end)..next.start).unwrap_or_default())
@@ -176,6 +215,7 @@ impl Reader<'_> {
         let kind = node.kind();
         self.plain &= PLAIN.contains(&kind);
         self.check_joints(node, children)?;
+        self.note_lost_words(node, children);
         match kind {
             "command" | "declaration_command" | "unset_command" => {
                 let is_word = |child: &&Node| {
@@ -240,7 +280,7 @@ impl Reader<'_> {
                 let parsed = children.iter().filter(|child| child.kind() != "heredoc_content");
                 let is_quoted = kind.starts_with("heredoc") || kind == "string_content";
                 let openers = if is_quoted { "$" } else { "$<>" };
-                let mut unread = self.between(node.byte_range(), parsed);
+                let mut unread = self.between(node, parsed);
                 unread.try_for_each(|text| no_substitution(text, openers))?;
             }
             _ => {}
@@ -308,7 +348,8 @@ impl Reader<'_> {
                 word + &literal(from, node.end_byte() - 1)
             }
             "number" | "variable_name" if node.child_count() == 0 => source.to_owned(),
-            _ if !node.is_named() && source != "$" => source.to_owned(),
+            // A sign stands for itself, unless the grammar has swept a backslash into it.
+            kind if !node.is_named() && source == kind && kind != "$" => source.to_owned(),
             _ => UNKNOWN.into(),
         }
     }

@@ -105,3 +105,23 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_redirection_takes_no_option_away() {
+    for (script, words) in [
+        ("kill -9>/dev/null 1", "kill -9 1"),
+        ("git push -f<<E\nE", "git push -f"),
+        ("git checkout - 2>&1", "git checkout -"),
+        ("a >x - 2>y; b - - 2>x", "a -; b - -"),
+        ("a \\\n  - 2>x -x2>y", "a - -x2"),
+        ("python3 - <<'E'\n- a\nE", "python3 -"),
+        ("cat - <<E\n- a $b\n  - c\nE", "cat -"),
+        ("cat <<-E\n\t- $(a - 2>x)\n\tE", "cat; a -"),
+        ("- x=1 b", "- x=1 b"),
+        ("a \"-$b-\" ${c:--} $((-1)) $- 2>x", "a -?- ? ? ?"),
+    ] {
+        let commands = shell::parse(script).expect(script).commands;
+        let found = Vec::from_iter(commands.iter().map(|command| command.join(" "))).join("; ");
+        assert_eq!(found.replace(shell::UNKNOWN, "?"), words, "{script}");
+    }
+}

@@ -167,6 +167,7 @@ fn a_command_is_allowed_only_if_all_that_it_does_is() {
             "bash -euo pipefail build.sh",
             "cat < x",
             "ls ] [",
+            r"ls [\$",
             "echo rm x",
             "rmdir x",
             "sudo docker rm x",
