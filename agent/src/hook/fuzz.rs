@@ -74,9 +74,9 @@ fn script(bytes: &[u8]) {
         assert_eq!(commands.concat(), words);
         // A redirection takes no word away.
         for redirection in [" 2>&1", " <<E\nE", "<<E\nE"] {
-            if let Ok(redirected) = shell::by_grammar(&format!("{text}{redirection}"))
-                && !text.contains(['#', '\\'])
+            if !text.contains(['#', '\\'])
                 && !text.ends_with(|last: char| last.is_ascii_digit())
+                && let Ok(redirected) = shell::by_grammar(&format!("{text}{redirection}"))
             {
                 let found = redirected.commands.concat();
                 assert!(found == words || found.concat().contains(shell::UNKNOWN), "{found:?}");
